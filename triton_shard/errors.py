@@ -1,0 +1,49 @@
+"""Exceptions, grouped by what the caller does next."""
+
+from enum import Enum
+
+
+class TritonShardError(Exception):
+    """The base of every error that this package raises."""
+
+
+class UsageError(TritonShardError):
+    """The command, its settings or its inputs are wrong: trying again unchanged cannot help."""
+
+
+class WeightsError(TritonShardError):
+    """The model could not be downloaded or converted."""
+
+
+class ServerError(TritonShardError):
+    """The server did not start, died or cannot be reached. No row is to blame."""
+
+
+class ErrorCode(str, Enum):
+    """Why a row has no text: `error.code` in its result."""
+
+    MALFORMED_ROW = "malformed_row"
+    NO_PROMPT = "no_prompt"
+    INVALID_PROMPT = "invalid_prompt"
+    PROMPT_TOO_LONG = "prompt_too_long"
+    INVALID_PARAMETER = "invalid_parameter"
+
+
+class RowError(TritonShardError):
+    """One row cannot run: record it and go on with the others."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def to_wire(self) -> str:
+        """Triton's stream carries an error as bare text, so the code travels as its first word."""
+        return f"{self.code.value}: {self}"
+
+    @classmethod
+    def from_wire(cls, text: str) -> "RowError | None":
+        code, _, message = text.partition(": ")
+        try:
+            return cls(ErrorCode(code), message)
+        except ValueError:
+            return None

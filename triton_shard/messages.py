@@ -1,0 +1,68 @@
+"""What travels between the driver, the client and the hosted model."""
+
+from typing import Literal
+
+import msgspec
+
+from triton_shard.settings import Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    text: str
+    ids: list[int]
+
+
+class Request(msgspec.Struct, frozen=True):
+    prompt: Prompt
+    sampling: Sampling
+
+
+class Output(msgspec.Struct, frozen=True):
+    """A whole completion, or one piece of a streamed one. Only the last piece has a finish reason."""
+
+    text: str
+    finish_reason: FinishReason | None
+    input_tokens: int
+    output_tokens: int
+
+
+class ModelIdentity(msgspec.Struct, frozen=True):
+    """What generates the tokens. Results made under two identities must not be mixed."""
+
+    model: str
+    revision: str | None = None  # A Hub commit, or a digest of the files.
+    engine: str | None = None
+    dtype: str | None = None
+
+
+class TokenizerSpec(msgspec.Struct, frozen=True):
+    """All that a client needs to tokenize as the server does."""
+
+    definition: str  # The content of tokenizer.json.
+    special_tokens: dict[str, str]
+    eos_ids: frozenset[int]
+    chat_template: str | None
+    context_length: int | None
+
+
+class Announcement(msgspec.Struct, frozen=True):
+    """The hosted model's answer to a `describe` request."""
+
+    identity: ModelIdentity
+    tokenizer: TokenizerSpec
+    max_model_len: int
+    num_gpus: int
+
+
+class HostedModel(msgspec.Struct, frozen=True):
+    """What the launcher asks Triton's ranks to load."""
+
+    identity: ModelIdentity
+    engine_class: str  # MODULE:CLASS
+    weights: str  # The folder that the engine reads: the checkpoint, or its converted form.
+    tokenizer: str  # The folder that holds tokenizer.json.
+    max_model_len: int | None
+    kv_cache_tokens: int | None
+    engine_args: dict[str, str]

@@ -1,0 +1,83 @@
+"""Turns a prompt or a chat into the ids that the model sees."""
+
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from triton_shard.errors import ErrorCode, RowError, UsageError
+from triton_shard.messages import Prompt, TokenizerSpec
+from triton_shard.settings import Sampling
+from triton_shard.text.chat import ChatTemplate
+from triton_shard.text.detokenizer import TokenBytes
+
+NO_CHAT_TEMPLATE = "the model has no chat template, in chat_template.jinja or in tokenizer_config.json"
+
+# Far above any real text's average, so that a huge prompt is refused without the cost of tokenizing it.
+_MAX_CHARACTERS_PER_TOKEN = 64
+
+
+class Tokenizer:
+    """`max_model_len` bounds a prompt plus its output."""
+
+    def __init__(self, spec: TokenizerSpec, max_model_len: int | None = None) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(spec.definition)
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise UsageError(f"the model's tokenizer.json cannot be read: {error}") from error
+        # Some files keep the padding and truncation that they were trained with.
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        own_eos = self._tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
+        self.spec = spec if own_eos is None else msgspec.structs.replace(spec, eos_ids=spec.eos_ids | {own_eos})
+        self.token_bytes = TokenBytes(self._tokenizer)
+        self.max_model_len = max_model_len
+        probe = self._tokenizer.encode("a")
+        self._added_bos: str = probe.tokens[0] if probe.special_tokens_mask[:1] == [1] else ""
+
+    def encode(self, text: str) -> Prompt:
+        """A prompt to be completed as it is. One that spells out its own BOS does not get a second."""
+        return self._encode(text, add_special_tokens=not (self._added_bos and text.startswith(self._added_bos)))
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> Prompt:
+        """The template supplies all special tokens."""
+        return self._encode(self._chat_template.render(messages), add_special_tokens=False)
+
+    def without_added_bos(self, text: str) -> str:
+        """The text to give a server that tokenizes it again and always adds BOS."""
+        return text.removeprefix(self._added_bos)
+
+    def count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def fit(self, prompt_tokens: int, sampling: Sampling) -> Sampling:
+        """Lower the limits on output to the room that a prompt leaves, or refuse the prompt."""
+        if prompt_tokens == 0:
+            raise RowError(ErrorCode.NO_PROMPT, "the prompt is empty")
+        if self.max_model_len is None or (room := self.max_model_len - prompt_tokens) >= sampling.max_tokens:
+            return sampling
+        if room < 1:
+            raise self._too_long(f"{prompt_tokens:,} tokens")
+        return msgspec.structs.replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room))
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        if self.spec.chat_template is None:
+            raise RowError(ErrorCode.INVALID_PROMPT, NO_CHAT_TEMPLATE)
+        return ChatTemplate(self.spec.chat_template, self.spec.special_tokens)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> Prompt:
+        if self.max_model_len and len(text) > self.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text):,} characters")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RowError(ErrorCode.INVALID_PROMPT, f"the prompt is not valid Unicode: {error}") from error
+        return Prompt(text, self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def _too_long(self, size: str) -> RowError:
+        return RowError(
+            ErrorCode.PROMPT_TOO_LONG,
+            f"the prompt has {size}, which leaves no room for output in a context of {self.max_model_len:,} tokens",
+        )

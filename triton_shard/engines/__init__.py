@@ -1,0 +1,1 @@
+"""What runs inside Triton. No other package imports torch, transformers or OpenVINO."""

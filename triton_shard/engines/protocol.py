@@ -1,0 +1,29 @@
+"""What the host loop needs from an engine."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from triton_shard.messages import HostedModel
+from triton_shard.settings import Sampling
+
+
+class Engine(Protocol):
+    """Produces tokens and nothing else: the host loop makes the text and decides when a request has ended.
+
+    One thread makes all calls. Any exception but a `RowError` from `add` ends the server.
+    """
+
+    max_model_len: int
+    vocab_size: int
+    num_gpus: int
+
+    def __init__(self, model: HostedModel) -> None: ...
+
+    def add(self, request_id: int, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]) -> None:
+        """Queue a request. It must go on until `sampling.max_tokens` or one of `stop_ids`, which it reports too."""
+
+    def step(self) -> Iterable[tuple[int, Sequence[int]]]:
+        """Do one round of work, and return the new tokens of each request that has some."""
+
+    def abort(self, request_id: int) -> None:
+        """Free a request's slot. Called once for each request, however it ended."""

@@ -1,0 +1,1 @@
+"""Starts Triton under mpirun, watches it and stops it."""

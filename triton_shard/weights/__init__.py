@@ -1,0 +1,1 @@
+"""From `--model` to a folder on this host."""

@@ -1,0 +1,3 @@
+from triton_shard.cli import main
+
+main(prog_name="triton-shard")

@@ -1,0 +1,84 @@
+"""The command line. Commands import their work only when they run, so that `--help` is quick."""
+
+import sys
+import time
+from contextlib import aclosing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from triton_shard.cli.command import EXIT_ROWS_FAILED, Command, settings_options
+from triton_shard.settings import GROUPS, PromptSettings, RemoteSettings, Sampling, ServerSettings, Settings
+
+if TYPE_CHECKING:
+    from triton_shard.client.connection import Connection
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="triton-shard")
+def main() -> None:
+    """Batch LLM generation on NVIDIA Triton."""
+
+
+@main.command(cls=Command)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="[default: INPUT.out]")
+@settings_options(*GROUPS)
+def run(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
+    """Generate a completion for every row of INPUT.
+
+    INPUT is a JSONL file, a folder of them or a pattern. Running the command again resumes the job.
+
+    Exit status: 0 every row is done, 1 not finished, 2 wrong usage, 3 finished and some rows have errors.
+    """
+    from triton_shard.cli.display import ProgressDisplay, summary
+    from triton_shard.driver.worker import run_job
+
+    with ProgressDisplay() as display:
+        report = run_job(inputs, output, settings, display.update)
+    click.echo(summary(report))
+    if report.stats["rows_failed"]:
+        sys.exit(EXIT_ROWS_FAILED)
+
+
+@main.command(cls=Command)
+@click.argument("prompt")
+@settings_options(ServerSettings, RemoteSettings, PromptSettings, Sampling)
+def generate(prompt: str, settings: Settings) -> None:
+    """Stream one completion to stdout. A PROMPT of - is read from stdin."""
+    from triton_shard.driver.replica import open_replica
+    from triton_shard.driver.single import stream_prompt
+
+    text = sys.stdin.read() if prompt == "-" else prompt
+
+    async def show(connection: "Connection") -> None:
+        async with aclosing(stream_prompt(connection, settings, text)) as pieces:
+            async for piece in pieces:
+                print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
+                if piece.finish_reason == "length":
+                    click.echo("The text was cut by --max-tokens or the model's context.", err=True)
+
+    with open_replica(settings) as replica:
+        replica.run(show)
+
+
+@main.command(cls=Command)
+@settings_options(ServerSettings)
+def serve(settings: Settings) -> None:
+    """Keep a server up for `run --url` and `generate --url`.
+
+    Prints its gRPC HOST:PORT once it is ready. Stop it with Ctrl-C.
+    """
+    from triton_shard.driver.replica import open_replica
+
+    with open_replica(settings) as replica:
+        assert replica.server
+        click.echo(f"Ready. HTTP is at {replica.server.http_url}, and the log is {replica.server.log}", err=True)
+        click.echo(replica.server.url)
+        try:
+            while True:
+                replica.server.check()
+                time.sleep(0.5)
+        except KeyboardInterrupt:
+            click.echo("Stopping.", err=True)

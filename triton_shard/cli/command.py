@@ -1,0 +1,115 @@
+"""What all commands share: options made from the settings, logging, signals and exit statuses."""
+
+import functools
+import itertools
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import click
+from click.core import ParameterSource
+from msgspec import inspect
+
+from triton_shard.errors import RowError, TritonShardError, UsageError
+from triton_shard.settings import Group, Settings, flag_name
+
+log = logging.getLogger("triton_shard")
+
+EXIT_NOT_FINISHED = 1
+EXIT_USAGE = 2
+EXIT_ROWS_FAILED = 3
+
+_CLICK_TYPES = {inspect.IntType: click.INT, inspect.FloatType: click.FLOAT, inspect.StrType: click.STRING}
+
+
+class _SettingOption(click.Option):
+    def __init__(self, *args: Any, heading: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.heading = heading
+
+
+class Command(click.Command):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+
+    def invoke(self, ctx: click.Context) -> Any:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        # gRPC otherwise writes notes of its own to stderr.
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+        signal.signal(signal.SIGTERM, _interrupt)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
+            signal.signal(signal.SIGHUP, _interrupt)
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("Interrupted." + " Run the same command again to go on." * (self.name == "run"), err=True)
+            sys.exit(EXIT_NOT_FINISHED)
+        except BrokenPipeError:
+            raise  # click ends quietly.
+        except (TritonShardError, OSError) as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(EXIT_USAGE if isinstance(error, UsageError | RowError) else EXIT_NOT_FINISHED)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        def heading(parameter: click.Parameter) -> str:
+            return parameter.heading if isinstance(parameter, _SettingOption) else "Options"
+
+        ordered = sorted(self.get_params(ctx), key=lambda parameter: isinstance(parameter, _SettingOption))
+        for title, parameters in itertools.groupby(ordered, heading):
+            with formatter.section(title):
+                formatter.write_dl([record for each in parameters if (record := each.get_help_record(ctx))])
+
+
+def settings_options(*groups: type[Group]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each setting of `groups`, and `--config`. It receives them all as `settings`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_settings(config: Path | None, **arguments: Any) -> None:
+            source = click.get_current_context().get_parameter_source
+            values = {name: arguments.pop(name) for group in groups for name in group.__struct_fields__}
+            flags = {name: value for name, value in values.items() if source(name) is ParameterSource.COMMANDLINE}
+            settings = Settings.load(config, groups, **flags)
+            for stop in settings.sampling.stop:
+                if "\\n" in stop:
+                    log.warning("The stop %s holds a backslash and an n. For a line break, write $'\\n' in bash.", stop)
+            command(settings=settings, **arguments)
+
+        for group in reversed(groups):
+            struct = inspect.type_info(group)
+            assert isinstance(struct, inspect.StructType)
+            for field in reversed(struct.fields):
+                _option(field, str(group.__doc__))(with_settings)
+        file = click.Path(exists=True, dir_okay=False, path_type=Path)
+        return click.option("--config", type=file, help="A TOML file of settings. Flags win over it.")(with_settings)
+
+    return decorate
+
+
+def _option(field: inspect.Field, heading: str) -> Callable[[Any], Any]:
+    assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
+    kind, help_text = field.type.type, field.type.extra_json_schema["description"]
+    flag = flag_name(field.name)
+    if isinstance(kind, inspect.BoolType):
+        return click.option(flag, is_flag=True, help=help_text, cls=_SettingOption, heading=heading)
+    multiple = isinstance(kind, inspect.VarTupleType)
+    if isinstance(kind, inspect.VarTupleType):
+        kind = kind.item_type
+    elif isinstance(kind, inspect.UnionType):
+        kind = kind.types[0]
+    else:
+        help_text += f" [default: {field.default}]"
+    click_type = click.Choice(kind.values) if isinstance(kind, inspect.LiteralType) else _CLICK_TYPES[type(kind)]
+    return click.option(flag, type=click_type, multiple=multiple, help=help_text, cls=_SettingOption, heading=heading)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt

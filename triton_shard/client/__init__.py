@@ -1,0 +1,1 @@
+"""gRPC streams to a Triton server, and one adapter for each wire dialect."""

@@ -1,0 +1,1 @@
+"""Runs a job, or one prompt, against a server."""

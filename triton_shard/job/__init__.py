@@ -1,0 +1,1 @@
+"""The job folder: its paths, manifest, journals, event logs and figures."""

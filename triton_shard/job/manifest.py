@@ -1,0 +1,87 @@
+"""job.json: what a job's results depend on. A later run adopts it, and is refused if it asks for something else."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from triton_shard.errors import UsageError
+from triton_shard.files import write_atomically
+from triton_shard.job.folder import JobFolder
+from triton_shard.messages import ModelIdentity
+from triton_shard.settings import Settings, flag_name
+from triton_shard.weights.sources import pinned_name
+
+FORMAT_VERSION = 1
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format_version: int
+    model: ModelIdentity
+    settings: dict[str, Any]
+
+
+def read_manifest(folder: JobFolder) -> Manifest | None:
+    try:
+        manifest = msgspec.json.decode(folder.manifest.read_bytes(), type=Manifest)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{folder.manifest} is not a triton-shard job: {error}") from error
+    if manifest.format_version > FORMAT_VERSION:
+        raise UsageError(f"{folder.root} was written by a newer triton-shard: upgrade to go on with it")
+    return manifest
+
+
+def write_manifest(folder: JobFolder, model: ModelIdentity, settings: Settings) -> None:
+    manifest = Manifest(FORMAT_VERSION, model, _affecting_results(settings))
+    write_atomically(folder.manifest, [msgspec.json.format(msgspec.json.encode(manifest)), b"\n"])
+
+
+def settle_settings(folder: JobFolder, manifest: Manifest | None, settings: Settings) -> Settings:
+    """Fill in what the user left open: from the job if it exists, else with a new seed."""
+    if manifest is None:
+        return Settings.of(**{"seed": secrets.randbits(32), **settings.given})
+    adopted = dict(manifest.settings)
+    model = manifest.model
+    if not settings.remote.url and model.engine:
+        adopted |= {"model": pinned_name(model.model, model.revision), "engine": model.engine, "dtype": model.dtype}
+    # To name the job's model again, or to leave a choice on auto, is to accept what the job has pinned.
+    unpinned = {"model": model.model, "engine": "auto", "dtype": "auto"}
+    chosen = {name: value for name, value in settings.given.items() if name not in unpinned or value != unpinned[name]}
+    settings = Settings.of(**adopted | chosen)
+    _refuse_changes(folder, manifest.settings, _affecting_results(settings))
+    return settings
+
+
+def check_model(folder: JobFolder, manifest: Manifest, model: ModelIdentity) -> None:
+    def compared(identity: ModelIdentity) -> dict[str, Any]:
+        # The same revision under another name, such as a moved folder, is the same model.
+        same = identity.revision and model.revision == manifest.model.revision
+        name = None if same else "@".join(filter(None, (identity.model, identity.revision)))
+        return {"model": name, "engine": identity.engine, "dtype": identity.dtype}
+
+    _refuse_changes(folder, compared(manifest.model), compared(model))
+
+
+def _affecting_results(settings: Settings) -> dict[str, Any]:
+    values = {
+        **msgspec.structs.asdict(settings.sampling),
+        **msgspec.structs.asdict(settings.prompt),
+        "field": settings.job.field,
+        "max_model_len": settings.server.max_model_len,
+    }
+    # The order of stops means nothing.
+    return {name: sorted(set(value)) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _refuse_changes(folder: JobFolder, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = [
+        f"{flag_name(name)} was {was!r}, and is now {now[name]!r}" for name, was in before.items() if now[name] != was
+    ]
+    if changes:
+        raise UsageError(
+            f"{folder.root} holds a job with other settings: {'; '.join(changes)}. "
+            "Leave these out to go on with that job, or start a new one with another -o."
+        )

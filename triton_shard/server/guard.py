@@ -19,8 +19,7 @@ from pathlib import Path
 
 import psutil
 
-# Servers keep no state, so the grace period is only a courtesy, and the host is billed for it.
-_GRACE_SECONDS = 0.5
+_GRACE_SECONDS = 3  # Triton takes about a second to unload its model and tidy up.
 _POLL_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -71,7 +70,7 @@ def _remove(prefixes: Sequence[str]) -> None:
                 path.unlink(missing_ok=True)
 
 
-def _end_descendants() -> None:
+def _end_descendants(command: int) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
     asked: set[psutil.Process] = set()
     while processes := psutil.Process().children(recursive=True):
@@ -79,7 +78,8 @@ def _end_descendants() -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if time.monotonic() > deadline:
                     process.kill()
-                elif process not in asked:
+                # mpirun is asked last, since it would give its ranks only a second before killing them.
+                elif process not in asked and (process.pid != command or len(processes) == 1):
                     asked.add(process)
                     process.terminate()
         time.sleep(_POLL_SECONDS)
@@ -94,12 +94,12 @@ def _guard(owner: int, leftovers: list[str], command: list[str]) -> int:
         signal.signal(number, lambda received, _: signals.append(received))
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children, so none drops out of sight.
+    child = subprocess.Popen(command, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0))
     try:
-        child = subprocess.Popen(command, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0))
         while (status := child.poll()) is None and not signals and os.getppid() == owner:
             time.sleep(_POLL_SECONDS * 5)
     finally:
-        _end_descendants()
+        _end_descendants(child.pid)
         _remove(leftovers)
     if status is None:
         return 128 + signal.SIGTERM

@@ -24,6 +24,7 @@ def wait_until_ready(
     """Poll with capped exponential backoff. False means that `timeout` ran out; `check_alive` raises to end early."""
     with requests.Session() as session:
         session.trust_env = False  # No proxy stands between us and our own server.
+        session.headers["Connection"] = "close"  # Triton puts off its shutdown while a connection is open.
 
         def get(path: str) -> requests.Response:
             response = session.get(f"http://{http_address}{path}", timeout=_PROBE_TIMEOUT_SECONDS)

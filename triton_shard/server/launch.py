@@ -1,5 +1,6 @@
 """The life of one server."""
 
+import logging
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -8,13 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from triton_shard.errors import ServerError
+from triton_shard.errors import ServerError, UsageError
 from triton_shard.messages import HostedModel
 from triton_shard.server.guard import GuardedProcess
 from triton_shard.server.health import wait_until_ready
 from triton_shard.server.hosted import MODEL_NAME, lay_out_repository
-from triton_shard.server.logs import failure_report
-from triton_shard.server.mpirun import mpirun_command
+from triton_shard.server.logs import failure_report, refused_setting
+from triton_shard.server.mpirun import confine_to_loopback, mpirun_command
 from triton_shard.server.ports import address, reserved_port
 from triton_shard.server.runtime import Runtime
 from triton_shard.settings import ServerSettings
@@ -30,24 +31,48 @@ class Server:
         self.log = log
         self._process = process
         self._stubs: list[psutil.Process] = []
+        self._may_be_exposed = False
 
     def check(self, wait: float = 0) -> None:
         """Raise with the cause if the server has died, or does so within `wait` seconds."""
         if (status := self._process.exit_status(wait)) is not None:
+            if mistake := refused_setting(self.log):
+                raise UsageError(mistake)
             raise ServerError(f"the server exited with status {status}:{failure_report(self.log)}")
         # Triton stays up, and even ready, when the process that runs its Python model is gone.
         if not all(map(_is_alive, self._stubs)):
             raise ServerError(f"the engine's process died, perhaps for lack of memory:{failure_report(self.log)}")
 
     def wait_until_ready(self, timeout: float) -> None:
-        if not wait_until_ready(self.http_url, self.id, MODEL_NAME, timeout, self.check):
+        confined = False
+
+        def while_loading() -> None:
+            nonlocal confined
+            self.check()
+            confined = confined or self._confine_mpirun()
+
+        if not wait_until_ready(self.http_url, self.id, MODEL_NAME, timeout, while_loading):
             raise ServerError(
                 f"the server was not ready after {timeout:g} s (see --startup-timeout):{failure_report(self.log)}"
             )
+        self._confine_mpirun()  # The early look may have come between its IPv4 and IPv6 sockets.
         for process in self._process.descendants():
             with suppress(psutil.NoSuchProcess):
                 if process.name().startswith("triton_python") and process.ppid() not in {s.pid for s in self._stubs}:
                     self._stubs.append(process)
+
+    def _confine_mpirun(self) -> bool:
+        """True once there is nothing more to try."""
+        try:
+            return self._may_be_exposed or any(map(confine_to_loopback, self._process.descendants()[:1]))
+        except psutil.NoSuchProcess:
+            return True
+        except (OSError, psutil.AccessDenied) as error:
+            self._may_be_exposed = True
+            logging.getLogger(__name__).warning(
+                "mpirun's control port is open on every address, and this host does not let us close it (%s).", error
+            )
+            return True
 
 
 @contextmanager
@@ -76,7 +101,7 @@ def launch(runtime: Runtime, model: HostedModel, settings: ServerSettings, log: 
         ]
         command = mpirun_command(runtime.mpirun, every_rank, first_rank, settings.tp, f"{server_id}_")
 
-        # Open MPI's own files go where they are removed with ours, since it gets little time to tidy up.
+        # Open MPI's own files go where they are removed with ours, in case it is killed.
         mpi_memory = stack.enter_context(tempfile.TemporaryDirectory(prefix=f"{server_id}_mpi", dir=_SHARED_MEMORY))
         environment = runtime.environment() | {
             "TMPDIR": str(scratch),

@@ -68,6 +68,8 @@ class Tokenizer:
         return ChatTemplate(self.spec.chat_template, self.spec.special_tokens)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> Prompt:
+        if not text:  # It would pass for a prompt of one BOS.
+            raise RowError(ErrorCode.NO_PROMPT, "the prompt is empty")
         if self.max_model_len and len(text) > self.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text):,} characters")
         try:

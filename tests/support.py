@@ -1,0 +1,106 @@
+"""Helpers that several test files share."""
+
+import json
+import queue
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc as triton
+
+from triton_shard.driver.replica import open_replica
+from triton_shard.driver.single import stream_prompt
+from triton_shard.settings import Settings
+
+ROOT = Path(__file__).parent.parent
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "triton_shard", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, cwd=ROOT, **options)
+
+
+@contextmanager
+def started(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    with subprocess.Popen(command(*arguments), text=True, cwd=ROOT, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def flags(**settings):
+    pairs = [
+        (name, each) for name, value in settings.items() for each in (value if isinstance(value, list) else [value])
+    ]
+    return [f"--{name.replace('_', '-')}={value}" for name, value in pairs]
+
+
+def write_rows(path, *rows):
+    """A string stands for a row with that prompt."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"prompt": row} if isinstance(row, str) else row) + "\n" for row in rows))
+    return path
+
+
+def read_lines(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [json.loads(line.decode(), parse_constant=refuse) for line in whole_lines]
+
+
+def events(trace, kind):
+    return [event for event in read_lines(trace) if event["event"] == kind]
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def stream(url, prompt, **settings):
+    """The pieces of one streamed completion."""
+    settings = Settings.of(url=url, **settings)
+
+    async def collect(connection):
+        return [piece async for piece in stream_prompt(connection, settings, prompt)]
+
+    with open_replica(settings) as replica:
+        return replica.run(collect)
+
+
+def stock_request(url, parameters=None, **inputs):
+    """One request as a program written for NVIDIA's vLLM backend makes it. Returns each response's outputs."""
+    tensors = []
+    for name, value in inputs.items():
+        if isinstance(value, bool):
+            array, datatype = np.array([value]), "BOOL"
+        elif isinstance(value, list):
+            array, datatype = np.array(value, dtype=np.int32), "INT32"
+        else:
+            array, datatype = np.array([json.dumps(value) if isinstance(value, dict) else value], dtype=object), "BYTES"
+        tensors.append(triton.InferInput(name, array.shape, datatype).set_data_from_numpy(array))
+    inbox, responses = queue.Queue(), []
+    with triton.InferenceServerClient(url) as client:
+        client.start_stream(lambda result, error: inbox.put(error or result))
+        client.async_stream_infer("vllm_model", tensors, parameters=parameters)
+        while True:
+            result = inbox.get(timeout=60)
+            if isinstance(result, Exception):
+                raise result
+            response = result.get_response()
+            responses.append({output.name: result.as_numpy(output.name)[0] for output in response.outputs})
+            if response.parameters["triton_final_response"].bool_param:
+                return responses

@@ -1,0 +1,100 @@
+import fcntl
+import os
+import pty
+import struct
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+
+import pytest
+
+from tests.scripted_engine import script
+from tests.support import ROOT, cli, flags, started, write_rows
+from triton_shard.cli.display import ProgressDisplay
+from triton_shard.driver.pipeline import Progress
+from triton_shard.job.result import Totals
+
+
+def imported_by(*arguments):
+    report = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True, cwd=ROOT)
+    assert report.returncode == 0
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in report.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    modules = imported_by("-m", "triton_shard.run", "--help")
+    assert "click" in modules and not modules & {"grpc", "numpy", "tokenizers", "huggingface_hub", "requests"}
+
+
+def test_a_client_imports_no_engine(server):
+    modules = imported_by("-m", "triton_shard", "generate", "a", "--url", server.url)
+    assert "grpc" in modules and not modules & {"torch", "transformers", "openvino", "openvino_genai", "mpi4py"}
+
+
+def test_generate_shows_text_before_the_request_ends(server):
+    with started("generate", script("hi", forever=True), "--url", server.url, "--max-tokens", 400) as process:
+        assert process.stdout.read(2) == "hi"
+        assert not server.events("abort")
+        process.stdout.close()
+        process.wait()
+        assert process.stderr.read() == ""
+
+
+def test_generate_reads_stdin_and_prints_only_the_text(server):
+    done = cli("generate", "-", "--url", server.url, "--stop", "---", input="ab---c")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "AB\n", "")
+
+
+def test_serve_keeps_a_server_up_for_clients(scripted, tmp_path):
+    with started("serve", *flags(**scripted.settings)) as serving:
+        url = serving.stdout.readline().strip()
+        assert cli("generate", "a", "--url", url).stdout == "A\n"
+        assert (
+            cli("run", write_rows(tmp_path / "in.jsonl", "a"), "--url", url, *flags(**scripted.settings)).returncode
+            == 0
+        )
+        serving.terminate()
+        assert serving.wait() == 0
+    gone = cli("generate", "a", "--url", url)
+    assert (gone.returncode, url in gone.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "nowhere"], "nowhere does not exist"),
+        (["generate", "a", "--top-p", "2"], "top_p"),
+        (["generate", "a", "--tp", "2"], "--tp 1"),
+        (["generate", "a", "--engine", "magic"], "unknown engine"),
+        (["generate", "a", "--model", "./nowhere"], "does not exist"),
+        (["generate", "a", "--tritonserver", "/nowhere"], "not an executable"),
+        (["generate", "a", "--url", "http://localhost:8000"], "no scheme"),
+        (["generate", "a", "--url", "{url}", "--model", "org/other"], "but the server"),
+        (["generate", "", "--url", "{url}"], "empty"),
+    ],
+)
+def test_wrong_usage_exits_2_with_its_cause(server, arguments, cause):
+    refused = cli(*(argument.format(url=server.url) for argument in arguments))
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert cause in refused.stderr and "Traceback" not in refused.stderr
+
+
+def test_a_terminal_gets_a_bar(server, tmp_path):
+    controller, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    shown = b""
+    with started("run", write_rows(tmp_path / "in.jsonl", "a", "b"), "--url", server.url, stderr=terminal):
+        os.close(terminal)
+        with suppress(OSError):
+            while chunk := os.read(controller, 4096):
+                shown += chunk
+    os.close(controller)
+    assert all(part in shown.decode() for part in ("100% |", "2 rows", "tokens/s", "00:00 left"))
+
+
+def test_a_log_gets_a_plain_line_now_and_then(capsys):
+    with ProgressDisplay() as display:
+        for second in range(1, 26):
+            display.update(Progress(Totals(rows_processed=second, output_tokens=50 * second), second, 100, second))
+    assert capsys.readouterr().err == "10%: 10 rows, 50 tokens/s, 01:30 left\n20%: 20 rows, 50 tokens/s, 01:20 left\n"

@@ -44,7 +44,8 @@ def reference():
             inputs = tokenizer(row["prompt"], return_tensors="pt")
         length = inputs["input_ids"].shape[1]
         new = model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens, **options)[0, length:]
-        return tokenizer.decode(new, skip_special_tokens=True), length, len(new)
+        # Where the limit cuts a character in two, transformers writes U+FFFD and we write nothing.
+        return tokenizer.decode(new, skip_special_tokens=True).removesuffix("\ufffd"), length, len(new)
 
     return generate
 

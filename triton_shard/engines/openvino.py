@@ -16,6 +16,7 @@ from triton_shard.messages import HostedModel
 from triton_shard.settings import Sampling
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5  # As in vLLM: dividing logits by less overflows.
+_LEAST_TOP_P = 1e-30  # The pipeline keeps it in float32, and fails if it rounds to 0.
 
 
 @dataclass(slots=True)
@@ -106,7 +107,7 @@ class OpenVinoEngine:
         if sampling.temperature >= _GREEDY_BELOW_TEMPERATURE:
             config.do_sample = True
             config.temperature = sampling.temperature
-            config.top_p = sampling.top_p
+            config.top_p = max(sampling.top_p, _LEAST_TOP_P)
             if 0 < sampling.top_k < self.vocab_size:
                 config.top_k = sampling.top_k
             config.rng_seed = random.getrandbits(32) if sampling.seed is None else sampling.seed + done

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from tests import scripted_engine, tiny_model
+from tests.archives import MODEL_TAR
+from tests.file_server import serving
 from tests.support import events, read_lines, write_rows
 from triton_shard.driver.replica import open_replica
 from triton_shard.driver.worker import run_job
@@ -48,6 +50,13 @@ def server(_shared_server):
     _shared_server.gate.unlink(missing_ok=True)
     _shared_server.gate.with_name("trace.jsonl").unlink(missing_ok=True)
     return _shared_server
+
+
+@pytest.fixture
+def files():
+    """A file server with a model's tarball of 1 MiB."""
+    with serving(MODEL_TAR) as file_server:
+        yield file_server
 
 
 @pytest.fixture

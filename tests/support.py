@@ -1,11 +1,16 @@
 """Helpers that several test files share."""
 
+import fcntl
 import json
+import os
+import pty
 import queue
+import struct
 import subprocess
 import sys
+import termios
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +28,7 @@ def command(*arguments):
 
 
 def cli(*arguments, **options):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, cwd=ROOT, **options)
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **{"cwd": ROOT, **options})
 
 
 @contextmanager
@@ -34,6 +39,20 @@ def started(*arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+def on_a_terminal(*arguments):
+    """What a command writes to stderr when that is a terminal."""
+    controller, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    shown = b""
+    with started(*arguments, stderr=terminal):
+        os.close(terminal)
+        with suppress(OSError):
+            while chunk := os.read(controller, 4096):
+                shown += chunk
+    os.close(controller)
+    return shown.decode()
 
 
 def flags(**settings):

@@ -1,16 +1,10 @@
-import fcntl
-import os
-import pty
-import struct
 import subprocess
 import sys
-import termios
-from contextlib import suppress
 
 import pytest
 
 from tests.scripted_engine import script
-from tests.support import ROOT, cli, flags, started, write_rows
+from tests.support import ROOT, cli, flags, on_a_terminal, started, write_rows
 from triton_shard.cli.display import ProgressDisplay
 from triton_shard.driver.pipeline import Progress
 from triton_shard.job.result import Totals
@@ -81,16 +75,8 @@ def test_wrong_usage_exits_2_with_its_cause(server, arguments, cause):
 
 
 def test_a_terminal_gets_a_bar(server, tmp_path):
-    controller, terminal = pty.openpty()
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
-    shown = b""
-    with started("run", write_rows(tmp_path / "in.jsonl", "a", "b"), "--url", server.url, stderr=terminal):
-        os.close(terminal)
-        with suppress(OSError):
-            while chunk := os.read(controller, 4096):
-                shown += chunk
-    os.close(controller)
-    assert all(part in shown.decode() for part in ("100% |", "2 rows", "tokens/s", "00:00 left"))
+    shown = on_a_terminal("run", write_rows(tmp_path / "in.jsonl", "a", "b"), "--url", server.url)
+    assert all(part in shown for part in ("100% |", "2 rows", "tokens/s", "00:00 left"))
 
 
 def test_a_log_gets_a_plain_line_now_and_then(capsys):

@@ -71,6 +71,16 @@ def test_the_main_job(tmp_path):
     assert re.fullmatch("[0-9a-f]{40}", json.loads((output / "job.json").read_text())["model"]["revision"])
 
 
+def test_the_model_runs_from_a_tarball_at_a_url(files, tmp_path):
+    assert cli("pack", resolve_model(DEFAULT_MODEL, WeightsCache()).folder, tmp_path / "model.tar").returncode == 0
+    files.body = (tmp_path / "model.tar").read_bytes()
+    shard = ROOT / "examples/shards/completions.jsonl"
+    done = cli("run", shard, "-o", tmp_path / "out", "--model", files.url, "--weights-dir", tmp_path / "weights")
+    assert done.returncode == 0, done.stderr
+    assert read_lines(tmp_path / "out/results/completions.jsonl")[0]["text"] == " Paris"
+    assert len(files.requests) > 50
+
+
 def test_greedy_float32_equals_transformers(url, reference, run_rows):
     rows = [{name: value for name, value in row.items() if name != "sampling_params"} for row in EXAMPLES[4:12]]
     rows += [{"prompt": "é日🙂é日🙂é日🙂é日🙂"}, {"prompt": PASSAGE + "One"}, {"prompt": PASSAGE + "Then"}]

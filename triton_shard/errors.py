@@ -15,6 +15,10 @@ class WeightsError(TritonShardError):
     """The model could not be downloaded or converted."""
 
 
+class DiskFullError(TritonShardError):
+    """Make room and run the same command again."""
+
+
 class ServerError(TritonShardError):
     """The server did not start, died or cannot be reached. No row is to blame."""
 

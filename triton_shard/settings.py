@@ -28,7 +28,8 @@ class ServerSettings(Group, frozen=True):
     """Model and server"""
 
     model: Annotated[
-        str | None, Meta(description=f"Hugging Face NAME[@REVISION], or a model folder. [default: {DEFAULT_MODEL}]")
+        str | None,
+        Meta(description=f"Hugging Face NAME[@REVISION], a folder, a tarball or its URL. [default: {DEFAULT_MODEL}]"),
     ] = None
     engine: Annotated[str, Meta(description="auto, openvino, or MODULE:CLASS for an engine of your own.")] = "auto"
     dtype: Annotated[

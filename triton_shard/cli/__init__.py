@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from triton_shard.cli import weights
 from triton_shard.cli.command import EXIT_ROWS_FAILED, Command, settings_options
 from triton_shard.settings import GROUPS, PromptSettings, RemoteSettings, Sampling, ServerSettings, Settings
 
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 @click.version_option(package_name="triton-shard")
 def main() -> None:
     """Batch LLM generation on NVIDIA Triton."""
+
+
+main.add_command(weights.fetch)
+main.add_command(weights.pack)
+main.add_command(weights.cache)
 
 
 @main.command(cls=Command)

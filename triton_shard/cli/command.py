@@ -62,7 +62,8 @@ class Command(click.Command):
         def heading(parameter: click.Parameter) -> str:
             return parameter.heading if isinstance(parameter, _SettingOption) else "Options"
 
-        ordered = sorted(self.get_params(ctx), key=lambda parameter: isinstance(parameter, _SettingOption))
+        options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
+        ordered = sorted(options, key=lambda parameter: isinstance(parameter, _SettingOption))
         for title, parameters in itertools.groupby(ordered, heading):
             with formatter.section(title):
                 formatter.write_dl([record for each in parameters if (record := each.get_help_record(ctx))])

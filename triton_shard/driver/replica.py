@@ -21,7 +21,7 @@ from triton_shard.server.runtime import find_runtime
 from triton_shard.settings import DEFAULT_MODEL, RemoteSettings, ServerSettings, Settings
 from triton_shard.text.model_files import read_tokenizer_spec
 from triton_shard.weights.cache import WeightsCache
-from triton_shard.weights.sources import Checkpoint, resolve_model, resolve_tokenizer
+from triton_shard.weights.sources import Checkpoint, resolve_model, resolve_tokenizer, source_name
 
 log = logging.getLogger(__name__)
 
@@ -115,8 +115,8 @@ def _remote_target(settings: Settings) -> Target:
 def _check_remote_model(settings: ServerSettings, served: ModelIdentity) -> None:
     """One config file may serve both `serve` and its clients, so these settings are checked rather than refused."""
     names = (served.model, f"{served.model}@{served.revision}")
-    if settings.model and settings.model not in names and str(Path(settings.model).resolve()) not in names:
-        raise UsageError(f"--model is {settings.model}, but the server at --url has {served.model}")
+    if settings.model and (wanted := source_name(settings.model)) not in names:
+        raise UsageError(f"--model is {wanted}, but the server at --url has {served.model}")
     for name in ("engine", "dtype"):
         if (wanted := getattr(settings, name)) not in ("auto", has := getattr(served, name)):
             raise UsageError(f"--{name} is {wanted}, but the server at --url has {has or 'not said which it uses'}")

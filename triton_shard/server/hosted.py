@@ -15,7 +15,7 @@ from triton_shard.server.logs import failure_report
 from triton_shard.server.runtime import child_environment
 from triton_shard.settings import ServerSettings
 from triton_shard.weights.cache import Mark, WeightsCache
-from triton_shard.weights.hub import files_to_fetch
+from triton_shard.weights.layout import file_names, weight_files
 from triton_shard.weights.sources import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -76,8 +76,7 @@ def lay_out_repository(model: HostedModel, repository: Path) -> None:
 
 def _converted(checkpoint: Checkpoint, settings: ServerSettings) -> Path:
     def convert(folder: Path) -> Mark:
-        names = [path.name for path in checkpoint.folder.iterdir()]
-        if files_to_fetch(names, with_weights=True) == files_to_fetch(names, with_weights=False):
+        if not weight_files(file_names(checkpoint.folder)):
             raise UsageError(f"{checkpoint.source} has no weights: no *.safetensors or pytorch_model*.bin")
         log.info("Converting %s for OpenVINO. This happens once.", checkpoint.source)
         command = [sys.executable, "-m", "triton_shard.engines.openvino_convert", str(checkpoint.folder), str(folder)]
@@ -93,7 +92,7 @@ def _converted(checkpoint: Checkpoint, settings: ServerSettings) -> Path:
             raise WeightsError(
                 f"{checkpoint.source} could not be converted for OpenVINO (status {status}):{failure_report(kept_log)}"
             )
-        return Mark(f"{checkpoint.source} (openvino)", checkpoint.revision)
+        return Mark(checkpoint.source, checkpoint.revision, derived="openvino")
 
     cache = WeightsCache(settings.weights_dir)
     # Named by content alone, so that a moved folder is not converted again.

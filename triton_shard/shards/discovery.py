@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_shard.errors import UsageError
+from triton_shard.files import walk_files
 from triton_shard.shards.jsonl import read_jsonl
 from triton_shard.shards.row import Row
 
@@ -40,7 +41,7 @@ def find_shards(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> lis
         path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100 - a link keeps the name it was given.
         if path.is_dir():
             roots.append(path)
-            files.update(_walk(path, is_output, frozenset()))
+            files.update(walk_files(path, is_output))
         elif path.is_file():
             if path.suffix.lower() not in _READERS:
                 raise UsageError(f"{given} is not a {_FORMATS} file")
@@ -53,7 +54,7 @@ def find_shards(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> lis
             roots.append(root)
             for match in matches:
                 if not any(is_output(folder) for folder in match.parents if root in folder.parents):
-                    files.update(_walk(match, is_output, frozenset()) if match.is_dir() else [match])
+                    files.update(walk_files(match, is_output) if match.is_dir() else [match])
         else:
             raise UsageError(f"{given} does not exist")
 
@@ -66,19 +67,6 @@ def find_shards(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> lis
     if len(skipped) == len(shards):
         raise UsageError(f"there is no {_FORMATS} file in {', '.join(inputs)}")
     return [shard for shard in shards if shard.path.suffix.lower() in _READERS]
-
-
-def _walk(folder: Path, is_output: Callable[[Path], bool], ancestors: frozenset[Path]) -> Iterator[Path]:
-    """Follows links, but not round in a circle."""
-    if is_output(folder) or folder.resolve() in ancestors:
-        return
-    for path in folder.iterdir():
-        if path.name.startswith(".") or path.name in ("_SUCCESS", "__MACOSX"):
-            continue
-        if path.is_dir():
-            yield from _walk(path, is_output, ancestors | {folder.resolve()})
-        else:
-            yield path
 
 
 def _natural_order(shard: Shard) -> tuple[list[str | int], str]:

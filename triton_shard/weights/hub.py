@@ -4,45 +4,30 @@ import logging
 import os
 import re
 import sys
-from fnmatch import fnmatch
 from pathlib import Path
 
 from triton_shard.errors import UsageError, WeightsError
+from triton_shard.files import is_disk_full
 from triton_shard.weights.cache import Entry, Mark, WeightsCache
+from triton_shard.weights.layout import small_files, weight_files
+from triton_shard.weights.urls import without_queries
 
 log = logging.getLogger(__name__)
 
 HUB_NAME = re.compile(r"(?P<repository>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\S+))?")
 
-_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
-# Repositories often hold the same weights several times over. The first format found is the only one fetched.
-_WEIGHT_FORMATS = (
-    ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors-*-of-*.safetensors"),
-    ("*.safetensors",),
-    ("pytorch_model*.bin",),
-)
-
 
 def fetch_from_hub(repository: str, revision: str, cache: WeightsCache, *, with_weights: bool) -> Entry:
     """A cached entry is used as it is, with no look at the Hub."""
     source = repository if with_weights else f"{repository} (tokenizer)"
-    for entry in cache.entries():
-        if (entry.mark.source, entry.mark.revision) == (source, revision):
-            return entry
+    if entry := cache.find(lambda mark: (mark.source, mark.revision, mark.derived) == (source, revision, None)):
+        return entry
     return cache.ensure(
         f"hub:{source}@{revision}",
         source,
         lambda folder: Mark(source, _download(repository, revision, folder, with_weights)),
         resumable=True,
     )
-
-
-def files_to_fetch(names: list[str], *, with_weights: bool) -> list[str]:
-    def matching(patterns: tuple[str, ...]) -> list[str]:
-        return [name for name in names if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)]
-
-    weights = next(filter(None, map(matching, _WEIGHT_FORMATS)), []) if with_weights else []
-    return matching(_SMALL_FILES) + weights
 
 
 def _download(repository: str, revision: str, folder: Path, with_weights: bool) -> str:
@@ -57,7 +42,8 @@ def _download(repository: str, revision: str, folder: Path, with_weights: bool) 
     log.info("Downloading %s from the Hugging Face Hub", repository)
     try:
         info = huggingface_hub.model_info(repository, revision=revision)
-        names = files_to_fetch([file.rfilename for file in info.siblings or []], with_weights=with_weights)
+        listed = [file.rfilename for file in info.siblings or []]
+        names = small_files(listed) + (weight_files(listed) if with_weights else [])
         # A killed download of an earlier commit may have left files that this one lacks.
         for stale in folder.iterdir():
             if stale.is_file() and stale.name not in names:
@@ -72,6 +58,8 @@ def _download(repository: str, revision: str, folder: Path, with_weights: bool) 
             f"{repository!r} is neither a path here nor a model on the Hugging Face Hub. A private one needs HF_TOKEN."
         ) from error
     except (OSError, httpx.HTTPError) as error:
-        cause = re.sub(r"\?\S+", "", str(error))  # The Hub redirects to signed URLs.
+        if is_disk_full(error):
+            raise
+        cause = without_queries(str(error))  # The Hub redirects to signed URLs.
         raise WeightsError(f"could not download {repository} from the Hugging Face Hub: {cause}") from error
     return str(info.sha)

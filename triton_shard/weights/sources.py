@@ -1,27 +1,45 @@
 """Tells the kinds of `--model` apart, and pins each to a revision."""
 
 import hashlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from triton_shard.errors import UsageError
-from triton_shard.files import file_sha256, write_atomically
+from triton_shard.files import file_sha256, stamp, write_atomically
 from triton_shard.weights.cache import WeightsCache
-from triton_shard.weights.hub import HUB_NAME, fetch_from_hub, files_to_fetch
+from triton_shard.weights.hub import HUB_NAME, fetch_from_hub
+from triton_shard.weights.layout import file_names, find_model_folder, small_files, weight_files
+from triton_shard.weights.tarball import fetch_tarball
+from triton_shard.weights.urls import is_url, shown
+
+_ARCHIVE_NAME = re.compile(r"\.(tar(\.\w+)?|tgz|tzst|txz|tbz2)$")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    source: str  # As `--model` could name it again, from any working directory.
-    revision: str  # A Hub commit, or `sha256:` and a digest of the files.
+    source: str  # As `--model` could name it again, from any working directory. A URL has no query.
+    revision: str  # A Hub commit, or `sha256:` and the digest of a tarball or of a folder's files.
     folder: Path
 
 
 def resolve_model(model: str, cache: WeightsCache) -> Checkpoint:
-    checkpoint = _folder_checkpoint(path, cache) if (path := _local(model)) else _from_hub(model, cache, True)
-    if not (checkpoint.folder / "config.json").is_file():
-        raise UsageError(f"{checkpoint.source} has no config.json, so it is not a Hugging Face checkpoint")
+    name, pinned, sha256 = model.partition("#sha256=")
+    if pinned and not re.fullmatch("[0-9a-fA-F]{64}", sha256):
+        raise UsageError(f"{shown(name)}: #sha256= must be followed by 64 hexadecimal digits")
+    path = _local(name)
+    if is_url(name) or (path and not path.is_dir()):
+        source = str(path or name)
+        entry = fetch_tarball(source, sha256.lower() or None, cache)
+        return Checkpoint(shown(source), entry.mark.revision, find_model_folder(entry.files, shown(source)))
+    if pinned:
+        raise UsageError(f"{name} is not a tarball, so it takes no #sha256=")
+    if path:
+        folder = find_model_folder(path, name)
+        return Checkpoint(str(path), _folder_revision(folder, cache), folder)
+    checkpoint = _from_hub(name, cache, with_weights=True)
+    find_model_folder(checkpoint.folder, name)
     return checkpoint
 
 
@@ -29,39 +47,46 @@ def resolve_tokenizer(name: str, cache: WeightsCache) -> Path:
     """The folder with a model's tokenizer files. No weights are fetched."""
     if path := _local(name):
         return path.parent if path.name == "tokenizer.json" else path
-    return _from_hub(name, cache, False).folder
+    return _from_hub(name, cache, with_weights=False).folder
 
 
 def pinned_name(source: str, revision: str | None) -> str:
-    """The `--model` value that names the same revision again."""
-    return source if revision is None or revision.startswith("sha256:") else f"{source}@{revision}"
+    """The `--model` value that names the same revision again. A path is looked at afresh, so that a change shows."""
+    if revision is None or not revision.startswith("sha256:"):
+        return "@".join(filter(None, (source, revision)))
+    return f"{source}#sha256={revision.removeprefix('sha256:')}" if is_url(source) else source
+
+
+def source_name(model: str) -> str:
+    """The `Checkpoint.source` that a `--model` value gives, found without fetching anything."""
+    name = model.partition("#sha256=")[0]
+    return str(_local(name) or shown(name))
 
 
 def _local(name: str) -> Path | None:
     path = Path(name).expanduser()
-    return path.resolve() if path.exists() else None
+    return path.resolve() if not is_url(name) and path.exists() else None
 
 
-def _from_hub(name: str, cache: WeightsCache, with_weights: bool) -> Checkpoint:
-    if not (parts := HUB_NAME.fullmatch(name)):
+def _from_hub(name: str, cache: WeightsCache, *, with_weights: bool) -> Checkpoint:
+    if not (parts := HUB_NAME.fullmatch(name)) or _ARCHIVE_NAME.search(name):
+        name = shown(name).partition("?")[0]
         raise UsageError(f"{name} does not exist, and is not a Hugging Face name such as ORG/MODEL")
     entry = fetch_from_hub(parts["repository"], parts["revision"] or "main", cache, with_weights=with_weights)
     return Checkpoint(parts["repository"], entry.mark.revision, entry.files)
 
 
-def _folder_checkpoint(folder: Path, cache: WeightsCache) -> Checkpoint:
+def _folder_revision(folder: Path, cache: WeightsCache) -> str:
     """The digest is of the content, so that a moved folder is the same model. It is remembered until a file changes."""
-    if not folder.is_dir():
-        raise UsageError(f"{folder} is a file: give the folder that holds config.json")
-    names = sorted(files_to_fetch([path.name for path in folder.iterdir() if path.is_file()], with_weights=True))
+    present = file_names(folder)
+    names = sorted(small_files(present) + weight_files(present))
     files = [folder / name for name in names]
-    stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
-    memo = cache.root / ".digests" / _digest_of(stamps)
+    memo = cache.root / ".digests" / _digest_of(list(map(stamp, files)))
     if not memo.is_file():
         with ThreadPoolExecutor() as pool:
             digest = _digest_of(list(zip(names, pool.map(file_sha256, files), strict=True)))
         write_atomically(memo, [digest.encode()])
-    return Checkpoint(str(folder), f"sha256:{memo.read_text()}", folder)
+    return f"sha256:{memo.read_text()}"
 
 
 def _digest_of(value: object) -> str:

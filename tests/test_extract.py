@@ -89,7 +89,6 @@ def test_a_flipped_bit_fails_or_changes_nothing(compression):
         (b"", "is empty"),
         (member("x", tarfile.XHDTYPE, size=2**30).tobuf(tarfile.USTAR_FORMAT), "header is longer"),
         (member("x", size=10**13).tobuf(), "unpacks to more than 8.0 TB"),
-        (member("x", size=7 * 10**12).tobuf(), "not enough space in"),
         (tar(member("null", tarfile.CHRTYPE)), "special file"),
         (tar(("a", b""), ("a/b", b"")), "a file and a folder"),
         (tar(("a/" * 200 + "b", b"")), "folders deep"),
@@ -101,6 +100,11 @@ def test_a_flipped_bit_fails_or_changes_nothing(compression):
 def test_a_bad_archive_is_refused_with_its_cause(data, cause):
     with pytest.raises(WeightsError, match=cause):
         extract(data)
+
+
+def test_a_member_that_cannot_fit_is_refused_before_it_is_written():
+    with pytest.raises(OSError, match=r"'x' needs 7\.0 TB, with .* free"):
+        extract(member("x", size=7 * 10**12).tobuf())
 
 
 def test_a_zip_is_named_as_one():

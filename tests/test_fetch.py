@@ -118,7 +118,7 @@ def test_a_full_disk_is_named_at_once_and_a_rerun_succeeds(files, tmp_path, monk
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(descriptor, data)
 
-    with monkeypatch.context() as patch, pytest.raises(DiskFullError, match=f"no space is left for {tmp_path}"):
+    with monkeypatch.context() as patch, pytest.raises(DiskFullError, match=f"not enough space in {tmp_path}"):
         patch.setattr(os, "write", write)
         fetch()
     assert not (tmp_path / "out").exists() and not any(request.repeat for request in files.requests)

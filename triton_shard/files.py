@@ -97,5 +97,7 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if is_disk_full(error):
-            raise DiskFullError(f"no space is left for {folder}. Make room, and run the same command again.") from error
+            raise DiskFullError(
+                f"not enough space in {folder}: {error.strerror}. Make room, and run the same command again."
+            ) from error
         raise

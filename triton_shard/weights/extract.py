@@ -1,5 +1,6 @@
 """Unpacks a tar into a new folder, and nowhere else."""
 
+import errno
 import os
 import shutil
 import tarfile
@@ -39,9 +40,7 @@ def extract(chunks: Iterator[memoryview], folder: Path, name: str) -> None:
 
 def check_space(folder: Path, size: int, what: str) -> None:
     if size > (free := shutil.disk_usage(folder).free):
-        raise WeightsError(
-            f"not enough space in {folder}: {what} needs {format_bytes(size)}, with {format_bytes(free)} free"
-        )
+        raise OSError(errno.ENOSPC, f"{what} needs {format_bytes(size)}, with {format_bytes(free)} free")
 
 
 class _Tree:

@@ -8,8 +8,8 @@ from tests import scripted_engine, tiny_model
 from tests.archives import MODEL_TAR
 from tests.file_server import serving
 from tests.support import events, read_lines, write_rows
+from triton_shard.driver.job import run_job
 from triton_shard.driver.replica import open_replica
-from triton_shard.driver.worker import run_job
 from triton_shard.settings import ENVIRONMENT_PREFIX, Settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
@@ -19,26 +19,27 @@ for name in [name for name in os.environ if name.startswith(ENVIRONMENT_PREFIX)]
     del os.environ[name]
 
 
-def _scripted(folder):
+def scripted_in(folder):
     trace, gate = folder / "trace.jsonl", folder / "gate"
+    breakdown = folder / "breakdown.json"
     settings = {
         "model": str(tiny_model.write_model(folder / "tiny model")),
         "engine": scripted_engine.NAME,
         "weights_dir": str(folder / "weights"),
-        "engine_arg": [f"trace={trace}", f"gate={gate}"],
+        "engine_arg": [f"trace={trace}", f"gate={gate}", f"breakdown={breakdown}"],
     }
-    return SimpleNamespace(settings=settings, gate=gate, events=lambda kind: events(trace, kind))
+    return SimpleNamespace(settings=settings, gate=gate, breakdown=breakdown, events=lambda kind: events(trace, kind))
 
 
 @pytest.fixture
 def scripted(tmp_path):
     """Settings that start a real Triton on the scripted engine, and what that engine saw."""
-    return _scripted(tmp_path)
+    return scripted_in(tmp_path)
 
 
 @pytest.fixture(scope="session")
 def _shared_server(tmp_path_factory):
-    shared = _scripted(tmp_path_factory.mktemp("server"))
+    shared = scripted_in(tmp_path_factory.mktemp("server"))
     with open_replica(Settings.of(**shared.settings)) as replica:
         shared.url, shared.http_url = replica.server.url, replica.server.http_url
         yield shared
@@ -48,8 +49,14 @@ def _shared_server(tmp_path_factory):
 def server(_shared_server):
     """A running server on the scripted engine, shared between tests, with an empty trace and a closed gate."""
     _shared_server.gate.unlink(missing_ok=True)
+    _shared_server.breakdown.unlink(missing_ok=True)
     _shared_server.gate.with_name("trace.jsonl").unlink(missing_ok=True)
     return _shared_server
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    monkeypatch.setattr("triton_shard.driver.worker._LONGEST_BACKOFF_SECONDS", 0)
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 A prompt made by `script` is followed to the letter; any other is answered with itself in capitals. Engine arguments:
 `trace` is a file that gets a JSON line for each event, `load_seconds` delays the start, `gate` is a file that held
 requests wait for, and `child` starts a process on each rank, which ignores SIGTERM on rank 1.
+While the file `breakdown` exists, it holds a `fault` that befalls every request after the first `after` of the trace,
+or only the next one if `once`. `step_seconds` slows each step.
 """
 
 import json
@@ -16,6 +18,7 @@ from tests import tiny_model
 from tests.tiny_model import EOS, ids
 
 NAME = "tests.scripted_engine:ScriptedEngine"
+INSTANT = "tests.scripted_engine:InstantEngine"
 
 
 def script(*steps, **options):
@@ -49,18 +52,37 @@ class ScriptedEngine:
         else:
             plan = {"steps": [self._tokenizer.encode(text.upper()).ids[2:], [EOS]]}
         plan["steps"] *= plan.get("repeat", 1)
-        defaults = {"forever": False, "wait": 0, "held": False, "fault": None}
+        defaults = {"forever": False, "wait": 0, "held": False, "hold_after": None, "fault": self._breakdown()}
         self._requests[request_id] = SimpleNamespace(**defaults | plan, text=text, produced=0)
         self._trace("add", text=text, ids=list(prompt_ids), seed=sampling.seed, in_flight=len(self._requests))
 
+    def _breakdown(self):
+        path = Path(self._arguments.get("breakdown", "/nowhere"))
+        if not path.exists():
+            return None
+        breakdown = json.loads(path.read_text())
+        if Path(self._arguments["trace"]).read_text().count('"add"') < breakdown.get("after", 0):
+            return None
+        if breakdown.get("once"):
+            path.unlink()
+        return breakdown["fault"]
+
     def step(self):
+        time.sleep(float(self._arguments.get("step_seconds", 0)))
         for request_id, request in self._requests.items():
             if request.fault == "raise":
                 raise RuntimeError("scripted engine fault")
             if request.fault == "die":
                 os._exit(9)
+            if request.fault == "hang":
+                time.sleep(600)
             request.wait -= 1
-            if request.wait >= 0 or (request.held and not Path(self._arguments["gate"]).exists()):
+            request.held |= request.produced == request.hold_after
+            if (
+                request.wait >= 0
+                or request.fault == "ignore"
+                or (request.held and not Path(self._arguments["gate"]).exists())
+            ):
                 time.sleep(0.005)
                 continue
             if not request.steps:
@@ -77,3 +99,23 @@ class ScriptedEngine:
         if "trace" in self._arguments:
             with Path(self._arguments["trace"]).open("a") as file:
                 file.write(json.dumps({"event": event, **values}) + "\n")
+
+
+class InstantEngine:
+    """Costs nothing: it answers each prompt with that prompt's last tokens."""
+
+    num_gpus = 0
+    vocab_size = len(tiny_model.VOCABULARY)
+    max_model_len = 2**16
+
+    def __init__(self, model):
+        self._answers = {}
+
+    def add(self, request_id, prompt_ids, sampling, stop_ids):
+        self._answers[request_id] = [*prompt_ids[2:][-8:], EOS]
+
+    def step(self):
+        return self._answers.items()
+
+    def abort(self, request_id):
+        del self._answers[request_id]

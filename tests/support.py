@@ -16,8 +16,11 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc as triton
 
+from triton_shard.driver.job import run_job
 from triton_shard.driver.replica import open_replica
 from triton_shard.driver.single import stream_prompt
+from triton_shard.job.folder import JobFolder
+from triton_shard.job.survey import job_status
 from triton_shard.settings import Settings
 
 ROOT = Path(__file__).parent.parent
@@ -79,6 +82,21 @@ def read_lines(path):
 
 def events(trace, kind):
     return [event for event in read_lines(trace) if event["event"] == kind]
+
+
+def run(folder, output=None, **settings):
+    return run_job([str(folder)], output, Settings.of(**settings))
+
+
+def texts(output):
+    """Each result file's texts."""
+    results = output / "results"
+    files = sorted(path for path in results.rglob("*") if path.is_file())
+    return {path.relative_to(results).as_posix(): [each["text"] for each in read_lines(path)] for path in files}
+
+
+def saved_rows(output):
+    return job_status(JobFolder(output))["rows_processed"] if JobFolder(output).exists() else 0
 
 
 def eventually(condition, seconds=60):

@@ -1,12 +1,12 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from tests.scripted_engine import script
 from tests.support import ROOT, cli, flags, on_a_terminal, started, write_rows
 from triton_shard.cli.display import ProgressDisplay
-from triton_shard.driver.pipeline import Progress
 from triton_shard.job.result import Totals
 
 
@@ -82,5 +82,6 @@ def test_a_terminal_gets_a_bar(server, tmp_path):
 def test_a_log_gets_a_plain_line_now_and_then(capsys):
     with ProgressDisplay() as display:
         for second in range(1, 26):
-            display.update(Progress(Totals(rows_processed=second, output_tokens=50 * second), second, 100, second))
+            totals = Totals(rows_processed=second, output_tokens=50 * second)
+            display.update(SimpleNamespace(totals=totals, bytes_done=second, bytes_to_do=100, inference_seconds=second))
     assert capsys.readouterr().err == "10%: 10 rows, 50 tokens/s, 01:30 left\n20%: 20 rows, 50 tokens/s, 01:20 left\n"

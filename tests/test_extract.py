@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.archives import hard_link, member, symlink, tar, tree
+from triton_shard.compression import zstd
 from triton_shard.errors import WeightsError
 from triton_shard.weights import extract as extraction
-from triton_shard.weights.compression import zstd
 
 FILES = {"a/b.txt": b"text" * 200, "empty": b"", "é" * 100: b"\0" * 1024}
 SMALL_TAR = tar(*FILES.items())

@@ -41,7 +41,7 @@ def test_extraction_runs_during_the_download_and_no_archive_is_stored(files, tmp
         eventually(lambda: [path for path in tmp_path.rglob("model.safetensors") if path.stat().st_size > 7 * CHUNK])
         assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {*MODEL, "lock"}
         assert not (tmp_path / "out").exists()
-        assert "another fetch" in cli("fetch", "-x", files.url, tmp_path / "out").stderr
+        assert "another command" in cli("fetch", "-x", files.url, tmp_path / "out").stderr
         process.kill()
     release.set()
     assert cli("fetch", "-x", files.url, tmp_path / "out").returncode == 0

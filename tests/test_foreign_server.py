@@ -45,9 +45,17 @@ def test_a_server_that_adds_bos_is_not_sent_one(foreign, run_rows):
     assert result["text"] == "got [user] Hi\n[assistant]"
 
 
-def test_an_error_of_the_server_is_not_blamed_on_the_row(foreign, run_rows):
+def test_an_unknown_error_is_the_servers_until_the_row_alone_is_shown_to_cause_it(foreign, run_rows, no_backoff):
     with pytest.raises(ServerError, match="the engine is dead"):
-        run_rows("break", **foreign)
+        run_rows("break", max_restarts=1, **foreign)
+    good, bad = run_rows("greet", "break", **foreign)
+    assert (good["text"], bad["error"]["code"]) == ("hi", "killed_server")
+    assert "the engine is dead" in bad["error"]["message"]
+
+
+def test_a_long_row_is_streamed_to_tell_it_from_a_stall(foreign, run_rows):
+    [result] = run_rows("slow", stall_timeout=1, max_restarts=1, **foreign)
+    assert result["text"] == "." * 20
 
 
 def test_what_is_missing_is_named(foreign, run_rows):

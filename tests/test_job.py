@@ -1,24 +1,17 @@
-"""Jobs on the real server with the scripted engine: records, order, resuming and figures."""
+"""Jobs on the real server with the scripted engine: records, order and figures."""
 
 import json
-import shutil
-import signal
 
 import pytest
 
 from tests import tiny_model
 from tests.scripted_engine import script
-from tests.support import cli, eventually, flags, read_lines, started, write_rows
-from triton_shard.driver.worker import run_job
-from triton_shard.errors import ServerError, UsageError
-from triton_shard.job.events import WorkerTimes
+from tests.support import cli, eventually, flags, read_lines, run, started, write_rows
+from triton_shard.driver.job import run_job
+from triton_shard.job.events import Event
 from triton_shard.job.result import Totals
 from triton_shard.job.stats import figures
 from triton_shard.settings import Settings
-
-
-def run(folder, output=None, **settings):
-    return run_job([str(folder)], output, Settings.of(**settings))
 
 
 def test_the_result_record(server, run_rows):
@@ -107,70 +100,6 @@ def test_a_rerun_does_only_new_shards_and_starts_no_server_without_any(scripted,
     assert (report.stats["rows_processed"], report.this_run["rows_processed"]) == (2, 1)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_an_interrupted_job_repeats_only_unfinished_rows(server, tmp_path, number):
-    shard = write_rows(tmp_path / "in.jsonl", script("A", held=True), *"bcd")
-    journal = tmp_path / "in.jsonl.out/state/shards/in.jsonl/journal"
-    with started("run", shard, "--url", server.url) as process:
-        eventually(lambda: journal.exists() and journal.read_bytes().count(b"\n") == 3)
-        assert "another run is working" in cli("run", shard, "--url", server.url).stderr
-        process.send_signal(number)
-        assert process.wait() == (-number if number == signal.SIGKILL else 1)
-        assert "Traceback" not in process.stderr.read()
-    assert not list(tmp_path.glob("*.out/results/*"))
-    eventually(lambda: len(server.events("abort")) == 4)
-    server.gate.touch()
-    report = run(shard, url=server.url)
-    assert [result["text"] for result in read_lines(report.folder.results / "in.jsonl")] == list("ABCD")
-    assert len(server.events("add")) == 5
-
-
-@pytest.mark.parametrize(("fault", "cause"), [("raise", "scripted engine fault"), ("die", "process died")])
-def test_a_failing_engine_ends_the_run_and_blames_no_row(scripted, tmp_path, fault, cause):
-    shard = write_rows(tmp_path / "in.jsonl", "a", script(fault=fault))
-    with pytest.raises(ServerError, match=cause):
-        run(shard, concurrency=1, **scripted.settings)
-    [saved] = (tmp_path / "in.jsonl.out/state/shards/in.jsonl/journal").read_text().splitlines()
-    assert '"text": "A"' in saved
-
-
-def test_a_rerun_with_other_settings_or_another_model_is_refused(scripted, tmp_path):
-    shard = write_rows(tmp_path / "in.jsonl", "a")
-    run(shard, **scripted.settings)
-    other = tiny_model.write_model(tmp_path / "other", template_in=None)
-    for change, named in [({"temperature": 0.9}, "--temperature was 0.* now 0.9"), ({"model": str(other)}, "--model")]:
-        with pytest.raises(UsageError, match=named):
-            run(shard, **scripted.settings | change)
-    moved = shutil.move(scripted.settings["model"], tmp_path / "moved")
-    assert run(shard, **scripted.settings | {"model": str(moved)}).this_run is None
-
-
-def test_an_edited_shard_is_refused_and_can_be_redone_while_a_copy_resumes(server, tmp_path):
-    write_rows(tmp_path / "one/in/a.jsonl", "a")
-    write_rows(tmp_path / "one/in/b.jsonl", "b")
-    run(tmp_path / "one/in", url=server.url)
-    shutil.copytree(tmp_path / "one", tmp_path / "two", copy_function=shutil.copyfile)
-    assert run(tmp_path / "two/in", url=server.url).this_run is None
-
-    write_rows(tmp_path / "two/in/b.jsonl", "c")
-    with pytest.raises(UsageError, match=r"b.jsonl has changed.*state/shards/b.jsonl"):
-        run(tmp_path / "two/in", url=server.url)
-    shutil.rmtree(tmp_path / "two/in.out/state/shards/b.jsonl")
-    assert read_lines(run(tmp_path / "two/in", url=server.url).folder.results / "b.jsonl")[0]["text"] == "C"
-    assert [event["text"] for event in server.events("add")] == list("abc")
-
-
-def test_our_output_is_never_input_and_other_files_are_never_replaced(server, tmp_path):
-    write_rows(tmp_path / "in/a.jsonl", "a")
-    for _ in range(2):
-        assert list(run(tmp_path / "in", tmp_path / "in/out", url=server.url).stats["shards"]) == ["a.jsonl"]
-    theirs = write_rows(tmp_path / "theirs/results/a.jsonl", "precious")
-    for given, output in [("in", "in"), ("in/out/results", "in/out"), ("in", "theirs")]:
-        with pytest.raises(UsageError, match="another -o"):
-            run(tmp_path / given, tmp_path / output, url=server.url)
-    assert read_lines(theirs) == [{"prompt": "precious"}]
-
-
 def test_figures_come_from_real_counts(scripted, tmp_path):
     def clock():
         """Loading takes 30 s, and each worker's rows run together for 2 s."""
@@ -184,9 +113,17 @@ def test_figures_come_from_real_counts(scripted, tmp_path):
     prompts = script(["a", "b", "c"], ["d", "e", tiny_model.EOS]), script("a", "b", "c", tiny_model.EOS)
     write_rows(tmp_path / "in/a.jsonl", *prompts)
     stats = json.loads(run_on_the_clock().folder.stats.read_text())
-    counts = {"rows_processed": 2, "rows_failed": 0, "rows_cut_by_length": 0, "output_tokens": 10}
+    counts = {
+        "rows_processed": 2,
+        "samples_processed": 2,
+        "rows_failed": 0,
+        "rows_cut_by_length": 0,
+        "output_tokens": 10,
+    }
     counts["input_tokens"] = sum(len(event["ids"]) for event in scripted.events("add"))
     assert stats == counts | {
+        "complete": True,
+        "workers": 1,
         "runtime_seconds": 32,
         "model_load_seconds": 30,
         "inference_runtime_seconds": 2,
@@ -199,7 +136,7 @@ def test_figures_come_from_real_counts(scripted, tmp_path):
         "device_days_per_billion_tokens_all_in": pytest.approx(11_574 / (10 / 32), rel=1e-4),
         **dict.fromkeys(["gpu_util_mean", "gpu_util_min", "gpu_util_max"]),
         "gpu_util_samples": 0,
-        "shards": {"a.jsonl": counts},
+        "shards": {"a.jsonl": counts | {"attempts": 1}},
     }
 
     earlier_rows = 2
@@ -209,7 +146,9 @@ def test_figures_come_from_real_counts(scripted, tmp_path):
 
 
 def test_gpu_figures_count_every_gpu():
-    stats = figures(Totals(output_tokens=80_000), [WorkerTimes(load=10, inference=10, lifetime=20, num_gpus=8)])
+    stats = figures(
+        Totals(output_tokens=80_000), [Event("ended", 0, elapsed=20, load_seconds=10, inference_seconds=10, num_gpus=8)]
+    )
     assert stats["tokens_per_sec_per_gpu"] == 1000
     assert stats["gpu_days_per_billion_tokens"] == pytest.approx(11.574, rel=1e-4)
     assert stats["device_days_per_billion_tokens_all_in"] == pytest.approx(23.148, rel=1e-4)

@@ -1,45 +1,48 @@
 import tempfile
 from pathlib import Path
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from triton_shard.job.folder import ShardPaths
 from triton_shard.job.journal import Journal
-from triton_shard.job.result import Result
+from triton_shard.job.result import Result, Totals
 
-
-def result(row):
-    return Result(row, "stop", 1, 2, b'{"row": %d}\n' % row)
+SAMPLES = [1, 3, 1, 2]
+RESULTS = [
+    Result(row, sample, samples, ["stop", "length", "error", "error"][row], 1, 2, b'{"row": %d %d}\n' % (row, sample))
+    for row, samples in enumerate(SAMPLES)
+    for sample in range(samples)
+]
+ATTEMPT = st.tuples(
+    st.permutations(RESULTS), st.integers(0, 300), st.sampled_from([b"", b"\0" * 9 + b"\n"]), st.booleans()
+)
 
 
 @settings(max_examples=60)
-@given(st.permutations(range(6)), st.integers(0, 200), st.sampled_from([b"", b"\0" * 9 + b"\n"]))
-def test_a_journal_cut_anywhere_ends_with_each_row_once_in_order(order, kept, garbage):
+@given(st.lists(ATTEMPT, max_size=3))
+def test_attempts_cut_anywhere_or_overlapping_end_with_each_result_once_in_order(attempts):
     with tempfile.TemporaryDirectory() as folder:
-        paths = ShardPaths(Path(folder), Path(folder, "results", "a.jsonl"))
-        first = Journal(paths)
-        for row in order:
-            first.append(result(row))
-        first.flush()
-        survived = paths.journal.read_bytes()[:kept]
-        paths.journal.write_bytes(survived + garbage)
+        paths = []
 
-        second = Journal(paths)
-        assert second.totals.rows_processed == survived.count(b"\n")
-        for row in order:
-            if row not in second:
-                second.append(result(row))
-        second.publish(len(order))
-        assert paths.result.read_bytes() == b"".join(result(row).line for row in range(6))
-        assert paths.is_finished() and not paths.journal.exists()
+        def attempt(order, sees_earlier):
+            own = Path(folder, str(len(paths)))
+            own.touch()
+            journal = Journal(paths if sees_earlier else [], own)
+            for result in order:
+                if not journal.has_sample(result.row, result.sample):
+                    assert not journal.is_complete(len(SAMPLES))
+                    journal.append(result, Totals())
+            journal.flush()
+            paths.append(own)
+            return journal
 
+        for order, kept, garbage, sees_earlier in attempts:
+            attempt(order, sees_earlier)
+            paths[-1].write_bytes(garbage + paths[-1].read_bytes()[:kept] + garbage)
+        whole_lines = {line for path in paths for line in path.read_bytes().splitlines(True) if line.endswith(b"}\n")}
+        assert Journal(paths).totals.samples_processed == len(whole_lines)
 
-def test_a_shard_with_a_gap_is_not_published(tmp_path):
-    paths = ShardPaths(tmp_path, tmp_path / "a.jsonl")
-    journal = Journal(paths)
-    journal.append(result(1))
-    with pytest.raises(RuntimeError, match="1 results for 2 rows"):
-        journal.publish(2)
-    assert not paths.result.exists()
+        last = attempt(RESULTS, sees_earlier=True)
+        assert last.is_complete(len(SAMPLES)) and not last.is_complete(len(SAMPLES) + 1)
+        assert list(last.results()) == RESULTS
+        assert last.totals == Totals(4, 7, rows_failed=2, rows_cut_by_length=1, input_tokens=7, output_tokens=14)

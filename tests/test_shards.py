@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.support import write_rows
 from triton_shard.errors import UsageError
 from triton_shard.shards import jsonl
-from triton_shard.shards.discovery import find_shards
+from triton_shard.shards.discovery import ShardFinder
 
 A, B, C = b'{"id":"a","prompt":"x"}', b'{"id":"b","prompt":"y"}', b'{"id":"c","prompt":"z"}'
 BOM = b"\xef\xbb\xbf"
@@ -81,7 +81,10 @@ def test_any_rows_come_back(read, rows, ending):
 
 
 def names(*inputs):
-    return [shard.name for shard in find_shards([str(each) for each in inputs], lambda path: path.name == "job")]
+    finder = ShardFinder([str(each) for each in inputs], lambda path: path.name == "job")
+    if not (shards := finder.find()):
+        raise finder.nothing_found()
+    return [shard.name for shard in shards]
 
 
 def test_shards_are_named_by_their_path_under_the_input(tmp_path, caplog):

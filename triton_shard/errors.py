@@ -1,6 +1,9 @@
 """Exceptions, grouped by what the caller does next."""
 
+from collections.abc import Sequence
 from enum import Enum
+
+_NAMED = 10
 
 
 class TritonShardError(Exception):
@@ -19,8 +22,20 @@ class DiskFullError(TritonShardError):
     """Make room and run the same command again."""
 
 
+class NotFinishedError(TritonShardError):
+    """Some rows of the job have no result yet."""
+
+
+class ShardError(TritonShardError):
+    """One shard cannot be finished: mark it failed and go on with the others."""
+
+
 class ServerError(TritonShardError):
     """The server did not start, died or cannot be reached. No row is to blame."""
+
+
+class StallError(ServerError):
+    """The server is up, but gets nowhere."""
 
 
 class ErrorCode(str, Enum):
@@ -31,6 +46,7 @@ class ErrorCode(str, Enum):
     INVALID_PROMPT = "invalid_prompt"
     PROMPT_TOO_LONG = "prompt_too_long"
     INVALID_PARAMETER = "invalid_parameter"
+    KILLED_SERVER = "killed_server"
 
 
 class RowError(TritonShardError):
@@ -51,3 +67,8 @@ class RowError(TritonShardError):
             return cls(ErrorCode(code), message)
         except ValueError:
             return None
+
+
+def some_of(names: Sequence[str]) -> str:
+    """A list that is short enough for a message."""
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)

@@ -16,11 +16,11 @@ from triton_shard.errors import DiskFullError
 _MOST_SINGLE_SYNCS = 256  # Past this, one flush of the whole file system is quicker.
 
 
-def sync(path: Path, flush: Callable[[int], None] = os.fsync) -> None:
+def sync(path: Path, flush: Callable[[int], None] | None = None) -> None:
     """Flush a file's content, or a folder's names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        flush(descriptor)
+        (flush or os.fsync)(descriptor)
     finally:
         os.close(descriptor)
 
@@ -43,16 +43,20 @@ def _sync_file_system(descriptor: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def write_atomically(path: Path, chunks: Iterable[bytes], staging_folder: Path | None = None) -> None:
-    """Make `path` appear whole or not at all, even if the machine loses power."""
+def write_atomically(
+    path: Path, chunks: Iterable[bytes], staging_folder: Path | None = None, *, durable: bool = True
+) -> None:
+    """Make `path` appear whole or not at all; if `durable`, even when the machine loses power."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = (staging_folder or path.parent) / f".{uuid.uuid4().hex}.partial"
     try:
         with staged.open("wb") as file:
             file.writelines(chunks)
-        sync(staged)
+        if durable:
+            sync(staged)
         staged.replace(path)
-        sync(path.parent)
+        if durable:
+            sync(path.parent)
     finally:
         staged.unlink(missing_ok=True)
 

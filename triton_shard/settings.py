@@ -17,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT_PREFIX = "TRITON_SHARD_"
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Seconds = Annotated[float, Meta(gt=0, le=10**7)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
@@ -120,9 +121,36 @@ class JobSettings(Group, frozen=True):
         str | None, Meta(description="The field that holds a row's prompt. [default: prompt, messages or text]")
     ] = None
     concurrency: Annotated[Count, Meta(description="Most requests in flight.")] = 256
+    stall_timeout: Annotated[Seconds, Meta(description="Seconds without progress before the server is restarted.")] = (
+        300
+    )
+    max_restarts: Annotated[int, Meta(ge=0, description="Restarts in a row, with no progress, before giving up.")] = 5
+    lease_seconds: Annotated[
+        float, Meta(ge=1, le=86_400, description="How long this worker may be silent before others take its shards.")
+    ] = 30
+    no_wait: Annotated[bool, Meta(description="Leave when other workers hold all the shards that are left.")] = False
+    watch: Annotated[bool, Meta(description="Keep running, and take new shards as they appear.")] = False
+    settle_seconds: Annotated[Seconds, Meta(description="How long --watch wants a file unchanged.")] = 10
+    delete_input: Annotated[bool, Meta(description="Delete each input file that is finished with no failed row.")] = (
+        False
+    )
+    health_port: Annotated[Port | None, Meta(description="Serve /health and /metrics on this port.")] = None
+    health_host: Annotated[str, Meta(description="Address for --health-port.")] = "127.0.0.1"
 
 
-GROUPS: tuple[type[Group], ...] = (ServerSettings, RemoteSettings, PromptSettings, Sampling, JobSettings)
+class RedoSettings(Group, frozen=True):
+    """Before the run, while no other worker is running"""
+
+    retry_failed: Annotated[bool, Meta(description="Run the failed rows again.")] = False
+    retry_length: Annotated[
+        bool, Meta(description="Run the rows that were cut again, as with a higher --max-tokens.")
+    ] = False
+    redo_changed: Annotated[bool, Meta(description="Discard the results of shards whose input has changed.")] = False
+    drop_missing: Annotated[bool, Meta(description="Give up unfinished shards that are no longer in INPUT.")] = False
+    overwrite: Annotated[bool, Meta(description="Discard the job's results, and start afresh.")] = False
+
+
+GROUPS: tuple[type[Group], ...] = (ServerSettings, RemoteSettings, PromptSettings, Sampling, JobSettings, RedoSettings)
 _NAMES = [name for group in GROUPS for name in group.__struct_fields__]
 AnyGroup = TypeVar("AnyGroup", bound=Group)
 
@@ -137,6 +165,7 @@ class Settings:
     prompt: PromptSettings
     sampling: Sampling
     job: JobSettings
+    redo: RedoSettings
 
     @classmethod
     def of(cls, **given: Any) -> "Settings":
@@ -152,6 +181,7 @@ class Settings:
             build(PromptSettings),
             build(Sampling),
             build(JobSettings),
+            build(RedoSettings),
         )
 
     @classmethod

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from triton_shard.cli import weights
+from triton_shard.cli import job, weights
 from triton_shard.cli.command import EXIT_ROWS_FAILED, Command, settings_options
 from triton_shard.settings import GROUPS, PromptSettings, RemoteSettings, Sampling, ServerSettings, Settings
 
@@ -22,9 +22,8 @@ def main() -> None:
     """Batch LLM generation on NVIDIA Triton."""
 
 
-main.add_command(weights.fetch)
-main.add_command(weights.pack)
-main.add_command(weights.cache)
+for command in (job.status, job.stats, job.merge, weights.fetch, weights.pack, weights.cache):
+    main.add_command(command)
 
 
 @main.command(cls=Command)
@@ -34,12 +33,13 @@ main.add_command(weights.cache)
 def run(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
     """Generate a completion for every row of INPUT.
 
-    INPUT is a JSONL file, a folder of them or a pattern. Running the command again resumes the job.
+    INPUT is a JSONL file, a folder of them or a pattern. Running the command again resumes the job, and running it
+    several times at once shares the work.
 
     Exit status: 0 every row is done, 1 not finished, 2 wrong usage, 3 finished and some rows have errors.
     """
     from triton_shard.cli.display import ProgressDisplay, summary
-    from triton_shard.driver.worker import run_job
+    from triton_shard.driver.job import run_job
 
     with ProgressDisplay() as display:
         report = run_job(inputs, output, settings, display.update)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -27,6 +28,16 @@ EXIT_ROWS_FAILED = 3
 _CLICK_TYPES = {inspect.IntType: click.INT, inspect.FloatType: click.FLOAT, inspect.StrType: click.STRING}
 
 
+def printable(text: str) -> str:
+    """Rows and file names must not get to send commands to a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 class _SettingOption(click.Option):
     def __init__(self, *args: Any, heading: str, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -39,7 +50,9 @@ class Command(click.Command):
         self.context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 
     def invoke(self, ctx: click.Context) -> Any:
-        log.addHandler(logging.StreamHandler())
+        handler = logging.StreamHandler()
+        handler.setFormatter(_PrintableFormatter())
+        log.addHandler(handler)
         log.setLevel(logging.INFO)
         log.propagate = False
         # gRPC otherwise writes notes of its own to stderr.
@@ -50,12 +63,12 @@ class Command(click.Command):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            click.echo("Interrupted." + " Run the same command again to go on." * (self.name == "run"), err=True)
+            click.echo("Interrupted." + _how_to_go_on(ctx) * (self.name == "run"), err=True)
             sys.exit(EXIT_NOT_FINISHED)
         except BrokenPipeError:
             raise  # click ends quietly.
         except (TritonShardError, OSError) as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(f"Error: {printable(str(error))}", err=True)
             sys.exit(EXIT_USAGE if isinstance(error, UsageError | RowError) else EXIT_NOT_FINISHED)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -110,6 +123,15 @@ def _option(field: inspect.Field, heading: str) -> Callable[[Any], Any]:
         help_text += f" [default: {field.default}]"
     click_type = click.Choice(kind.values) if isinstance(kind, inspect.LiteralType) else _CLICK_TYPES[type(kind)]
     return click.option(flag, type=click_type, multiple=multiple, help=help_text, cls=_SettingOption, heading=heading)
+
+
+def _how_to_go_on(ctx: click.Context) -> str:
+    once = [flag_name(name) for name in ("overwrite", "retry_failed", "retry_length") if ctx.params.get(name)]
+    return (
+        f" To go on, run the command again without {' and '.join(once)}."
+        if once
+        else " Run the same command again to go on."
+    )
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

@@ -1,17 +1,21 @@
-"""The progress display and the closing summary."""
+"""The progress display, the closing summary and the status report."""
 
 import logging
 import sys
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from triton_shard.driver.pipeline import Progress
-from triton_shard.driver.worker import JobReport
+from triton_shard.cli.command import printable
+
+if TYPE_CHECKING:
+    from triton_shard.driver.job import JobReport
+    from triton_shard.job.events import WorkerLog
 
 _SECONDS_BETWEEN_LINES = 10
+_LISTED_SHARDS = 40
 
 
 class ProgressDisplay(ExitStack):
@@ -22,11 +26,11 @@ class ProgressDisplay(ExitStack):
         self._bar: tqdm[Any] | None = None
         self._next_line_at: float = _SECONDS_BETWEEN_LINES
 
-    def update(self, progress: Progress) -> None:
+    def update(self, progress: "WorkerLog") -> None:
         done = min(1.0, progress.bytes_done / max(1, progress.bytes_to_do))
-        totals = progress.totals
-        rate = totals.output_tokens / progress.seconds if progress.seconds else 0
-        left = tqdm.format_interval(progress.seconds * (1 - done) / done) if done else "?"
+        totals, seconds = progress.totals, progress.inference_seconds
+        rate = totals.output_tokens / seconds if seconds else 0
+        left = tqdm.format_interval(seconds * (1 - done) / done) if done else "?"
         failed = f" ({totals.rows_failed:,} failed)" if totals.rows_failed else ""
         text = f"{totals.rows_processed:,} rows{failed}, {rate:,.0f} tokens/s, {left} left"
         if sys.stderr.isatty():
@@ -36,32 +40,75 @@ class ProgressDisplay(ExitStack):
                 self._bar = self.enter_context(tqdm(total=1, desc=text, bar_format=layout, dynamic_ncols=True))
             self._bar.n = done
             self._bar.set_description_str(text)
-        elif progress.seconds >= self._next_line_at:
-            self._next_line_at = progress.seconds + _SECONDS_BETWEEN_LINES
+        elif seconds >= self._next_line_at:
+            self._next_line_at = seconds + _SECONDS_BETWEEN_LINES
             print(f"{done:.0%}: {text}", file=sys.stderr, flush=True)
 
 
-def summary(report: JobReport) -> str:
-    job = report.stats
+def summary(report: "JobReport") -> str:
+    lines = stats_lines(report.stats)
+    if (this_run := report.this_run) is None:
+        lines["This run"] = "nothing was left to do"
+    elif this_run["rows_processed"] < report.stats["rows_processed"] and this_run["inference_runtime_seconds"]:
+        lines["This run"] = f"{this_run['rows_processed']:,} rows, {_rates(this_run)}"
+    return aligned(lines | {"Results": str(report.folder.results)})
+
+
+def stats_lines(job: dict[str, Any]) -> dict[str, str]:
     lines = {
-        "Rows": f"{job['rows_processed']:,} done, {job['rows_failed']:,} failed, "
-        f"{job['rows_cut_by_length']:,} cut by --max-tokens or the context",
+        "Rows": _rows(job) + ". The job is not finished." * (not job["complete"]),
         "Tokens": f"{job['input_tokens']:,} in, {job['output_tokens']:,} out",
-        "Time": f"{job['model_load_seconds']:,.1f} s loading, {job['inference_runtime_seconds']:,.1f} s generating",
+        "Time": f"{job['model_load_seconds']:,.1f} s loading, {job['inference_runtime_seconds']:,.1f} s generating"
+        + f", summed over {job['workers']:,} workers" * (job["workers"] > 1),
     }
     if job["device_days_per_billion_tokens"]:
         device = "GPU" if job["num_gpus"] else "device"
-        lines["Throughput"] = _rates(job)
+        lines["Throughput"] = _rates(job) + " per worker" * (job["workers"] > 1)
         lines["Cost"] = (
             f"{job['device_days_per_billion_tokens']:,.2f} {device}-days per billion output tokens, "
             f"{job['device_days_per_billion_tokens_all_in']:,.2f} all in"
         )
-    if (this_run := report.this_run) is None:
-        lines["This run"] = "nothing was left to do"
-    elif 0 < this_run["rows_processed"] < job["rows_processed"]:
-        lines["This run"] = f"{this_run['rows_processed']:,} rows, {_rates(this_run)}"
-    lines["Results"] = str(report.folder.results)
+    return lines
+
+
+def status_report(job: dict[str, Any], *, every_shard: bool) -> str:
+    lines = {
+        "Shards": ", ".join(f"{count:,} {state}" for state, count in job["shards_by_state"].items() if count) or "none",
+        "Rows": _rows(job),
+        "Progress": "finished" if job["complete"] else f"{min(job['fraction_done'], 0.999):.1%} of the input",
+        "Workers": f"{len(job['workers']):,} running",
+    }
+    if job["seconds_left"]:
+        lines["Rate"] = f"{job['tokens_per_sec']:,.1f} output tokens/s, {job['rows_per_sec']:,.2f} rows/s"
+        lines["Time left"] = tqdm.format_interval(job["seconds_left"])
+    shards = job["shards"]
+    if not every_shard and len(shards) > _LISTED_SHARDS:
+        notable = [
+            name for state in ("failed", "interrupted", "running") for name in shards if shards[name]["state"] == state
+        ]
+        shards = {name: shards[name] for name in notable[:_LISTED_SHARDS]}
+    table = [["SHARD", "STATE", "ROWS", "FAILED", "ATTEMPTS", "WORKER", "HOST", "SLURM", "LAST ERROR"]]
+    for name, shard in shards.items():
+        counts = (f"{shard[field]:,}" for field in ("rows_processed", "rows_failed", "attempts"))
+        slurm = shard["slurm"]
+        task = (
+            f"{slurm['array_job_id']}_{slurm.get('array_task_id')}" if "array_job_id" in slurm else slurm.get("job_id")
+        )
+        error = " ".join((shard["last_error"] or "").split())[:200]
+        table.append([name, shard["state"], *counts, shard["worker"] or "-", shard["host"] or "-", task or "-", error])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    listed = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table] if shards else []
+    hidden = len(job["shards"]) - len(shards)
+    return printable("\n".join([aligned(lines), "", *listed, *[f"--all lists {hidden:,} more shards."] * bool(hidden)]))
+
+
+def aligned(lines: dict[str, str]) -> str:
     return "\n".join(f"{name:<12}{text}" for name, text in lines.items())
+
+
+def _rows(job: dict[str, Any]) -> str:
+    cut = f"{job['rows_cut_by_length']:,} cut by --max-tokens or the context"
+    return f"{job['rows_processed']:,} done, {job['rows_failed']:,} failed, {cut}"
 
 
 def _rates(figures: dict[str, Any]) -> str:

@@ -37,17 +37,26 @@ class Connection:
     identity: ModelIdentity
     tokenizer: Tokenizer
     num_gpus: int
+    reports_progress: bool
+    _model_name: str
     _stub: Any
     _dialect: Dialect
 
     @contextmanager
-    def stream(self) -> Iterator[Stream[Any]]:
+    def stream(self, *, replies_in_pieces: bool = False) -> Iterator[Stream[Any]]:
         """Requests that are unfinished when the block ends are cancelled."""
-        stream: Stream[Any] = Stream(self._stub, self.url, self._dialect)
+        stream: Stream[Any] = Stream(self._stub, self.url, self._dialect, replies_in_pieces)
         try:
             yield stream
         finally:
             stream.cancel()
+
+    async def engine_progress(self) -> int | None:
+        """A count that moves whenever the engine advances any request, if the server keeps one."""
+        if not self.reports_progress:
+            return None
+        with grpc_errors(self.url):
+            return int(await _ask(self._stub, self._model_name, "report_progress", "progress", timeout=None))
 
 
 @asynccontextmanager
@@ -72,7 +81,8 @@ async def _handshake(stub: Any, target: Target) -> Connection:
         raise UsageError(f"the model {name!r} at {target.url} does not have the inputs of NVIDIA's vLLM backend")
 
     if "describe" in inputs:
-        announced = await _describe(stub, name)
+        description = await _ask(stub, name, "describe", "description", _HANDSHAKE_SECONDS)
+        announced = msgspec.json.decode(description, type=Announcement)
         identity, num_gpus = announced.identity, announced.num_gpus
         tokenizer = Tokenizer(announced.tokenizer, min(announced.max_model_len, target.max_model_len or sys.maxsize))
     elif target.tokenizer:
@@ -80,7 +90,8 @@ async def _handshake(stub: Any, target: Target) -> Connection:
         tokenizer = Tokenizer(target.tokenizer, target.max_model_len or target.tokenizer.context_length)
     else:
         raise UsageError(f"the server at {target.url} does not announce its tokenizer: give --tokenizer")
-    return Connection(target.url, identity, tokenizer, num_gpus, stub, VllmDialect(name, inputs, tokenizer))
+    dialect = VllmDialect(name, inputs, tokenizer)
+    return Connection(target.url, identity, tokenizer, num_gpus, "report_progress" in inputs, name, stub, dialect)
 
 
 async def _choose_model(stub: Any, target: Target) -> str:
@@ -93,10 +104,10 @@ async def _choose_model(stub: Any, target: Target) -> str:
     raise UsageError(f"give --triton-model one of the models that are ready at {target.url}: {', '.join(names)}")
 
 
-async def _describe(stub: Any, model_name: str) -> Announcement:
-    builder = RequestBuilder(model_name, "describe")
-    builder.add_flag("describe", True)
-    replies = [Reply(each) async for each in stub.ModelStreamInfer([builder.message], timeout=_HANDSHAKE_SECONDS)]
-    if replies[0].error:
-        raise ServerError(f"the server could not describe its model: {replies[0].error}")
-    return msgspec.json.decode(replies[0].first_bytes("description"), type=Announcement)
+async def _ask(stub: Any, model_name: str, question: str, answer: str, timeout: float | None) -> bytes:
+    builder = RequestBuilder(model_name, question)
+    builder.add_flag(question, True)
+    replies = [Reply(each) async for each in stub.ModelStreamInfer([builder.message], timeout=timeout)]
+    if not replies or replies[0].error:
+        raise ServerError(f"the server could not answer `{question}`: {replies[0].error if replies else 'it hung up'}")
+    return replies[0].first_bytes(answer)

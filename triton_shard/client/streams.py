@@ -27,7 +27,10 @@ def grpc_errors(url: str) -> Iterator[None]:
 class Stream(Generic[Tag]):
     """Carries any number of requests at once. Triton can cancel only a whole stream, which `cancel` does."""
 
-    def __init__(self, stub: Any, url: str, dialect: Dialect) -> None:
+    def __init__(self, stub: Any, url: str, dialect: Dialect, replies_in_pieces: bool) -> None:
+        """`replies_in_pieces` has even whole completions sent as they are made, which shows that the server works."""
+        self.replies = 0
+        self._replies_in_pieces = replies_in_pieces
         self._url = url
         self._dialect = dialect
         self._outbox: asyncio.Queue[Any] = asyncio.Queue()
@@ -35,9 +38,13 @@ class Stream(Generic[Tag]):
         self._open: dict[str, tuple[Tag, Decoder, list[Output] | None]] = {}
         self._call = stub.ModelStreamInfer(self._outgoing())
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open)
+
     def send(self, tag: Tag, request: Request, *, in_pieces: bool = False) -> None:
         request_id = next(self._request_ids)
-        message, decoder = self._dialect.encode(request_id, request, stream=in_pieces)
+        message, decoder = self._dialect.encode(request_id, request, stream=in_pieces or self._replies_in_pieces)
         self._open[request_id] = (tag, decoder, None if in_pieces else [])
         self._outbox.put_nowait(message)
 
@@ -48,6 +55,7 @@ class Stream(Generic[Tag]):
                 message = await self._call.read()
             if message is grpc.aio.EOF:
                 raise ServerError(f"the server at {self._url} closed the stream")
+            self.replies += 1
             reply = Reply(message)
             row_error = RowError.from_wire(reply.error) if reply.error else None
             if reply.error and not row_error:

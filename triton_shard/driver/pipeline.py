@@ -1,175 +1,209 @@
-"""Keeps a window of requests in flight, across shards, and records what comes back."""
+"""Keeps a window of requests in flight, across shards and across servers, and records what comes back."""
 
 import asyncio
+import json
 import logging
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
 
 from triton_shard.client.connection import Connection
 from triton_shard.client.streams import Stream
+from triton_shard.driver.backlog import Backlog
+from triton_shard.driver.open_shard import PendingRow
 from triton_shard.driver.prompts import RequestMaker
 from triton_shard.driver.replica import first_to_end
-from triton_shard.errors import RowError
-from triton_shard.job.events import EventKind, EventLog
-from triton_shard.job.fingerprint import check_fingerprint, take_fingerprint
-from triton_shard.job.folder import JobFolder, ShardPaths
-from triton_shard.job.journal import Journal
+from triton_shard.driver.stall import watch_for_stall
+from triton_shard.driver.suspects import Sample, Suspects
+from triton_shard.errors import ErrorCode, NotFinishedError, RowError, ServerError, StallError
+from triton_shard.job.events import WorkerLog
+from triton_shard.job.folder import JobFolder
 from triton_shard.job.result import Totals, make_result, sample_seed
-from triton_shard.messages import Output
+from triton_shard.job.roster import read_roster
+from triton_shard.job.saved_results import saved_lines
+from triton_shard.messages import Output, Request
 from triton_shard.settings import Settings
-from triton_shard.shards.discovery import Shard
-from triton_shard.shards.row import Row
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-_SAVE_SECONDS = 1
-_ROWS_BETWEEN_YIELDS = 64  # Rows that are skipped or refused never wait, and would starve the other tasks.
+_POLL_SECONDS = 0.25
+_ROWS_BETWEEN_YIELDS = 64  # Rows that are refused never wait, and would starve the other tasks.
 _LOGGED_ROW_ERRORS = 5
-
-
-@dataclass
-class Progress:
-    """This worker's part. Rows are not counted ahead of time, so how far it is goes by the input's bytes."""
-
-    totals: Totals
-    bytes_done: int
-    bytes_to_do: int
-    seconds: float = 0
-
-
-@dataclass(eq=False)
-class _OpenShard:
-    shard: Shard
-    paths: ShardPaths
-    journal: Journal
-    rows: int | None = None  # Known once the shard has been read to its end.
-
-
-@dataclass(frozen=True, slots=True)
-class _Sample:
-    source: _OpenShard
-    index: int
-    row: Row
-    seed: int | None
+_HOPELESS_AFTER_ROWS = 200
+_CONTROL_TOKENS = 8
 
 
 class Pipeline:
-    def __init__(
-        self,
-        connection: Connection,
-        settings: Settings,
-        folder: JobFolder,
-        shards: Sequence[Shard],
-        events: EventLog,
-        on_progress: Callable[[Progress], None],
-    ) -> None:
-        self._connection = connection
-        self._requests = RequestMaker(settings, connection.tokenizer)
-        self._job_seed = settings.sampling.seed or 0
+    """`run` is called for each server in turn, with `server_failed` between. `earlier` is the job's work so far."""
+
+    def __init__(self, folder: JobFolder, backlog: Backlog, worker_log: WorkerLog, earlier: Totals) -> None:
+        self.failures = 0  # Of servers, in a row, with no progress between them.
         self._folder = folder
-        self._shards = shards
-        self._events = events
-        self._on_progress = on_progress
-        self._progress = Progress(Totals(), 0, sum(shard.path.stat().st_size for shard in shards))
-        self._window = asyncio.Semaphore(settings.job.concurrency)
-        self._unfinished: set[_OpenShard] = set()
-        self._finished: asyncio.Queue[_OpenShard] = asyncio.Queue()
-        # Hashing and merging a big shard take long, and must not keep rows from the engine.
-        self._disk = ThreadPoolExecutor(max_workers=2)
+        self._backlog = backlog
+        self._log = worker_log
+        self._suspects = Suspects()
+        self._in_flight: dict[Sample, None] = {}
+        self._control: Request | None = None  # A request of this job that is known to work.
+        self._streams_everything = self._reports_progress = False
+        self._rows_taken = 0
+        # A rerun of a job that stopped as hopeless looks further, in case the good rows come later.
+        has_worked = earlier.rows_processed > earlier.rows_failed
+        self._hopeless_after = None if has_worked else max(_HOPELESS_AFTER_ROWS, 10 * earlier.rows_failed)
 
-    async def run(self) -> Totals:
-        log.info(self._requests.describe())
-        self._events.write("ready", num_gpus=self._connection.num_gpus)
-        self._ready_at = self._events.elapsed()
-        try:
-            with self._disk, self._connection.stream() as stream:
-                await first_to_end(self._publish(), self._feed(stream), self._collect(stream), self._save_regularly())
-        finally:
-            self._save()
-        return self._progress.totals
+    @property
+    def has_work(self) -> bool:
+        return bool(self._backlog.unsent or self._suspects)
 
-    async def _feed(self, stream: Stream[_Sample]) -> None:
-        for shard in self._shards:
-            source = await self._off_loop(self._open, shard)
-            self._unfinished.add(source)
-            index = -1
-            for index, row in enumerate(shard.rows()):
-                if index in source.journal:
-                    self._progress.bytes_to_do -= row.size
-                else:
-                    await self._send(stream, source, index, row)
-                if index % _ROWS_BETWEEN_YIELDS == 0:
+    async def run(self, connection: Connection, settings: Settings, on_idle: Callable[[], None]) -> None:
+        """Returns when there is nothing more to claim, unless it is to watch for more."""
+        self._settings = settings
+        self._requests = RequestMaker(settings, connection.tokenizer)
+        self._answered = asyncio.Event()
+        self._reports_progress = connection.reports_progress
+        if self._log.server_starts == 1:
+            log.info(self._requests.describe())
+        with connection.stream(replies_in_pieces=self._streams_everything) as stream:
+            stall = watch_for_stall(connection, stream, settings.job.stall_timeout)
+            await first_to_end(self._feed(stream, on_idle), self._collect(stream), self._watch_backlog(), stall)
+
+    def server_failed(self, error: ServerError) -> None:
+        caught, self._in_flight = list(self._in_flight), {}
+        if isinstance(error, StallError) and not self._reports_progress and not self._streams_everything:
+            # With one reply per row, long rows look the same. Token by token they do not.
+            self._streams_everything = True
+            self._suspects.on_trial = []
+        self.failures += 1
+        self._suspects.server_failed(caught, str(error).partition("\nThe whole log")[0])
+        for source in self._backlog.open_shards():
+            source.status.last_error = str(error)
+
+    async def _feed(self, stream: Stream[Sample | None], on_idle: Callable[[], None]) -> None:
+        backlog, suspects, job = self._backlog, self._suspects, self._settings.job
+        await self._hold_trials(stream)
+        while True:
+            # Where every row so far has failed, those in flight decide whether to go on.
+            on_probation = self._hopeless_after is not None and self._rows_taken >= self._hopeless_after
+            if len(self._in_flight) >= job.concurrency:
+                await self._next_answer()
+            elif suspects.to_resend:
+                self._send(stream, suspects.to_resend.popleft())
+            elif on_probation and self._in_flight:
+                await self._next_answer()
+            elif backlog.unsent:
+                if on_probation:
+                    raise self._hopeless()
+                self._take(backlog.unsent.popleft())
+                if self._rows_taken % _ROWS_BETWEEN_YIELDS == 0:
                     await asyncio.sleep(0)
-            await self._off_loop(check_fingerprint, shard, source.paths)
-            source.rows = index + 1
-            self._queue_if_finished(source)
-        await asyncio.Future()  # Publishing is what ends the run.
+            elif await asyncio.shield(asyncio.wrap_future(backlog.read_more())):
+                continue
+            elif self._in_flight:
+                await first_to_end(self._drain(), asyncio.sleep(_POLL_SECONDS))
+            else:
+                self._record_blamed()
+                if not job.watch:
+                    return
+                await asyncio.to_thread(on_idle)
+                await asyncio.sleep(_POLL_SECONDS)
+                self._log.resume()
 
-    def _open(self, shard: Shard) -> _OpenShard:
-        paths = self._folder.shard(shard.name)
-        take_fingerprint(shard, paths)
-        return _OpenShard(shard, paths, Journal(paths))
+    async def _hold_trials(self, stream: Stream[Sample | None]) -> None:
+        suspects, controls = self._suspects, 0
+        if suspects.trials and not self._control:
+            self._control = await asyncio.to_thread(self._earlier_success)
+        while suspects.trials:
+            while controls < suspects.controls_needed():
+                stream.send(None, self._control or self._plain_request())
+                await self._next_answer()
+                controls += 1
+            # Without a row that is known to work, the fault may yet be the server's, so its failures add up.
+            if self._control:
+                self.failures = 0
+            for sample in suspects.begin_trial():
+                self._send(stream, sample)
+            await self._drain()
+            suspects.on_trial = []
+        if self._control:
+            self._record_blamed()
 
-    async def _send(self, stream: Stream[_Sample], source: _OpenShard, index: int, row: Row) -> None:
-        seed = sample_seed(self._job_seed, source.shard.name, index)
+    def _take(self, pending: PendingRow) -> None:
+        self._rows_taken += 1
+        seed = sample_seed(self._settings.sampling.seed or 0, pending.source.shard.name, pending.index)
         try:
-            if row.error:
-                raise row.error
-            request = self._requests.make(row.fields, seed)
+            if pending.row.error:
+                raise pending.row.error
+            self._suspects.to_resend.append(Sample(pending, 0, 1, self._requests.make(pending.row.fields, seed)))
         except RowError as error:
-            self._record(_Sample(source, index, row, seed), error)
-        else:
-            await self._window.acquire()
-            stream.send(_Sample(source, index, row, request.sampling.seed), request)
+            self._record(pending, 0, 1, seed, error)
 
-    async def _collect(self, stream: Stream[_Sample]) -> None:
+    def _send(self, stream: Stream[Sample | None], sample: Sample) -> None:
+        self._in_flight[sample] = None
+        stream.send(sample, sample.request)
+
+    async def _collect(self, stream: Stream[Sample | None]) -> NoReturn:
         while True:
             sample, outcome = await stream.receive()
-            self._window.release()
-            self._record(sample, outcome)
+            self._answered.set()
+            if sample is None:
+                continue
+            del self._in_flight[sample]
+            self.failures = 0
+            self._record_sample(sample, outcome)
+            if isinstance(outcome, Output):
+                self._control, self._hopeless_after = sample.request, None
+                self._record_blamed()
 
-    def _record(self, sample: _Sample, outcome: Output | RowError) -> None:
-        source = sample.source
-        result = make_result(source.shard.name, sample.index, sample.row, sample.seed, outcome)
-        source.journal.append(result)
-        self._progress.totals.count(result)
-        self._progress.bytes_done += sample.row.size
-        if isinstance(outcome, RowError) and self._progress.totals.rows_failed <= _LOGGED_ROW_ERRORS:
-            log.warning("%s, line %d: %s", source.shard.path, sample.row.line, outcome)
-        self._queue_if_finished(source)
+    def _record_blamed(self) -> None:
+        while self._suspects.blamed:
+            sample, cause = self._suspects.blamed.pop()
+            message = f"this row alone brought a working server down, twice: {cause}"
+            self._record_sample(sample, RowError(ErrorCode.KILLED_SERVER, message))
 
-    def _queue_if_finished(self, source: _OpenShard) -> None:
-        if source.journal.totals.rows_processed == source.rows:
-            self._write_event("shard_finished", source.shard.name)
-            self._unfinished.remove(source)
-            source.journal.flush()
-            self._finished.put_nowait(source)
+    def _record_sample(self, sample: Sample, outcome: Output | RowError) -> None:
+        self._record(sample.pending, sample.number, sample.samples, sample.request.sampling.seed, outcome)
 
-    async def _publish(self) -> None:
-        for _ in self._shards:
-            source = await self._finished.get()
-            await self._off_loop(source.journal.publish, source.rows)
+    def _record(
+        self, pending: PendingRow, sample: int, samples: int, seed: int | None, outcome: Output | RowError
+    ) -> None:
+        shard, failed_before = pending.source.shard, self._log.totals.rows_failed
+        self._backlog.record(
+            pending, make_result(shard.name, pending.index, pending.row, sample, samples, seed, outcome)
+        )
+        if isinstance(outcome, RowError):
+            self._last_row_error = f"{shard.path}, line {pending.row.line}: {outcome}"
+            if failed_before < self._log.totals.rows_failed <= _LOGGED_ROW_ERRORS:
+                log.warning("%s", self._last_row_error)
 
-    async def _save_regularly(self) -> None:
+    def _hopeless(self) -> NotFinishedError:
+        return NotFinishedError(
+            f"stopped early, since all {self._rows_taken:,} rows so far have failed. The last: {self._last_row_error}\n"
+            "Correct the settings or the input and run with --overwrite, or run again as it is to look further."
+        )
+
+    def _earlier_success(self) -> Request | None:
+        for name in read_roster(self._folder):
+            for record in map(json.loads, saved_lines(self._folder.shard(name))):
+                if record["error"] is None:
+                    with suppress(RowError):
+                        return self._requests.make(record["input"], record["seed"])
+        return None
+
+    def _plain_request(self) -> Request:
+        sampling = self._settings.sampling
+        short = msgspec.structs.replace(sampling, max_tokens=min(_CONTROL_TOKENS, sampling.max_tokens), min_tokens=0)
+        return Request(self._requests.tokenizer.encode("Hello"), short)
+
+    async def _next_answer(self) -> None:
+        self._answered.clear()
+        await self._answered.wait()
+
+    async def _drain(self) -> None:
+        while self._in_flight:
+            await self._next_answer()
+
+    async def _watch_backlog(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_SAVE_SECONDS)
-            self._save()
-
-    def _save(self) -> None:
-        # The event goes first, so that no saved row is ever without the time that it took.
-        self._write_event("progress")
-        for source in self._unfinished:
-            source.journal.flush()
-        self._progress.seconds = self._events.elapsed() - self._ready_at
-        self._on_progress(self._progress)
-
-    def _write_event(self, kind: EventKind, shard: str | None = None) -> None:
-        totals = self._progress.totals
-        self._events.write(kind, rows=totals.rows_processed, output_tokens=totals.output_tokens, shard=shard)
-
-    async def _off_loop(self, function: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._disk, function, *arguments)
+            self._backlog.check()
+            await asyncio.sleep(_POLL_SECONDS)

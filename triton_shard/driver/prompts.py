@@ -16,7 +16,7 @@ _LISTED_FIELDS = 20
 
 class RequestMaker:
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._sampling = settings.sampling
         self._fields = (settings.job.field,) if settings.job.field else _PROMPT_FIELDS
         self._system = settings.prompt.system
@@ -35,7 +35,7 @@ class RequestMaker:
         if (overrides := fields.get("sampling_params")) is not None:
             sampling = sampling.overridden(overrides)
         prompt = self._prompt(fields)
-        return Request(prompt, self._tokenizer.fit(len(prompt.ids), sampling))
+        return Request(prompt, self.tokenizer.fit(len(prompt.ids), sampling))
 
     def _prompt(self, fields: dict[str, Any]) -> Prompt:
         name = next((name for name in self._fields if fields.get(name) is not None), None)
@@ -52,9 +52,9 @@ class RequestMaker:
             raise RowError(ErrorCode.INVALID_PROMPT, f"`{name}` must be text or a list of messages, not {value!r:.80}")
         if not value:
             raise RowError(ErrorCode.NO_PROMPT, f"`{name}` is empty")
-        return self._chat_prompt([{"role": "user", "content": value}]) if self._chat else self._tokenizer.encode(value)
+        return self._chat_prompt([{"role": "user", "content": value}]) if self._chat else self.tokenizer.encode(value)
 
     def _chat_prompt(self, messages: list[dict[str, Any]]) -> Prompt:
         if self._system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
-        return self._tokenizer.encode_chat(messages)
+        return self.tokenizer.encode_chat(messages)

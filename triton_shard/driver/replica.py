@@ -13,7 +13,7 @@ from anyio import CancelScope
 from anyio.from_thread import start_blocking_portal
 
 from triton_shard.client.connection import Connection, Target, connect
-from triton_shard.errors import ServerError, UsageError
+from triton_shard.errors import ServerError, StallError, UsageError
 from triton_shard.messages import ModelIdentity
 from triton_shard.server.hosted import choose_dtype, choose_engine, prepare_model
 from triton_shard.server.launch import Server, launch
@@ -48,8 +48,8 @@ class Replica:
         try:
             with start_blocking_portal() as portal:
                 return portal.call(connected)
-        except ServerError:
-            if self.server:
+        except ServerError as error:
+            if self.server and not isinstance(error, StallError):
                 self.server.check(wait=3)  # If it is dying, its log says more than a broken connection does.
             raise
 
@@ -80,6 +80,18 @@ def identify_model(settings: ServerSettings) -> tuple[Checkpoint, ModelIdentity]
         log.info("No --model given: using %s.", DEFAULT_MODEL)
     checkpoint = resolve_model(settings.model or DEFAULT_MODEL, WeightsCache(settings.weights_dir))
     return checkpoint, ModelIdentity(checkpoint.source, checkpoint.revision, engine, choose_dtype(settings))
+
+
+def check_can_serve(settings: Settings) -> ModelIdentity:
+    """Raises for all that can be found wrong without starting a server."""
+    if settings.remote.url:
+
+        async def identify(connection: Connection) -> ModelIdentity:
+            return connection.identity
+
+        return Replica(_remote_target(settings), settings.server, None).run(identify)
+    find_runtime(settings.server.tritonserver)
+    return identify_model(settings.server)[1]
 
 
 @contextmanager

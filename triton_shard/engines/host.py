@@ -44,6 +44,7 @@ class _Running:
 
 class HostLoop:
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+        self.progress = 0  # How often a request has advanced.
         self._engine = engine
         self._tokenizer = tokenizer
         self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
@@ -112,7 +113,8 @@ class HostLoop:
 
     def _step(self) -> None:
         for request_id, token_ids in list(self._engine.step()):
-            if not (running := self._running.get(request_id)):
+            self.progress += 1
+            if not token_ids or not (running := self._running.get(request_id)):
                 continue
             running.completion.feed(token_ids)
             finished = running.completion.finish_reason is not None

@@ -72,6 +72,8 @@ class OpenVinoEngine:
                 # When the cache is too full to schedule anything, the pipeline drops all that it holds.
                 self._waiting[request_id] = self._running.pop(request_id)
                 self._waiting.move_to_end(request_id, last=False)
+            elif not sequence.prefilled:
+                yield request_id, ()  # A long prompt takes many steps, and is not a stall.
 
     def _admit(self) -> None:
         if not self._waiting:

@@ -23,7 +23,7 @@ class Engine(Protocol):
         """Queue a request. It must go on until `sampling.max_tokens` or one of `stop_ids`, which it reports too."""
 
     def step(self) -> Iterable[tuple[int, Sequence[int]]]:
-        """Do one round of work, and return the new tokens of each request that has some."""
+        """Do one round of work, and return each request that it advanced, with any new tokens."""
 
     def abort(self, request_id: int) -> None:
         """Free a request's slot. Called once for each request, however it ended."""

@@ -35,6 +35,9 @@ class TritonPythonModel:
             if call.flag("describe"):
                 call.respond([text_tensor("description", msgspec.json.encode(self._announcement))], final=True)
                 continue
+            if call.flag("report_progress"):
+                call.respond([text_tensor("progress", str(self._loop.progress))], final=True)
+                continue
             try:
                 call.parse()
             except RowError as error:

@@ -1,67 +1,122 @@
-"""A worker's event log, from which all figures of time and cost derive."""
+"""A worker's event log, from which all figures of time and cost derive.
 
+Every event carries the worker's running totals, so a reader needs only the log's end, however the worker ended.
+"""
+
+import os
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-EventKind = Literal["started", "ready", "progress", "shard_finished", "ended"]
+from triton_shard.job.result import Totals
+
+EventKind = Literal[
+    "loading", "ready", "progress", "shard_claimed", "shard_finished", "shard_failed", "server_failed", "ended"
+]
+
+_TAIL_BYTES = 64 * 1024
+_QUIET_SECONDS = 10
 
 
 class Event(msgspec.Struct, omit_defaults=True):
     event: EventKind
     time: float  # For people. Hosts' clocks disagree, so figures use `elapsed`.
     elapsed: float
-    rows: int = 0  # Finished by this worker so far.
+    load_seconds: float = 0
+    inference_seconds: float = 0
+    rows: int = 0
     output_tokens: int = 0
-    num_gpus: int = 0
+    input_bytes: int = 0
+    num_gpus: int | None = None  # Known once a server is ready.
     shard: str | None = None
+    error: str | None = None
 
 
-class EventLog:
+class WorkerLog:
+    """What one worker has done. Nothing is written until it starts a server, so one with no work costs nothing.
+
+    Inference time runs up to each finished row. Time that ends in a crash, a stall or a kill is thus left out of it.
+    """
+
     def __init__(self, path: Path, clock: Callable[[], float]) -> None:
-        self.path = path
+        self.totals = Totals()
+        self.bytes_done = self.bytes_to_do = 0  # Rows are not counted ahead of time, so progress goes by bytes.
+        self.inference_seconds = 0.0
+        self.server_starts = 0
+        self._path = path
         self._clock = clock
-        self._start = clock()
+        self._start = self._counted_until = clock()
+        self._load_seconds = 0.0
+        self._loading_since: float | None = None
+        self._num_gpus: int | None = None
+        self._last = self.snapshot("progress")
+        self._unwritten: list[Event] = []
+        self._lock = threading.RLock()
 
-    def elapsed(self) -> float:
-        return self._clock() - self._start
+    def loading(self) -> None:
+        self.server_starts += 1
+        self._loading_since = self._clock()
+        self.add("loading")
 
-    def write(
-        self, kind: EventKind, *, rows: int = 0, output_tokens: int = 0, num_gpus: int = 0, shard: str | None = None
-    ) -> None:
-        event = Event(kind, round(time.time(), 3), round(self.elapsed(), 6), rows, output_tokens, num_gpus, shard)
-        with self.path.open("ab") as file:
-            file.write(msgspec.json.encode(event) + b"\n")
+    def ready(self, num_gpus: int) -> None:
+        self._num_gpus = num_gpus
+        self.end_loading()
+        self.resume()
+        self.add("ready")
+
+    def end_loading(self) -> None:
+        with self._lock:
+            self._load_seconds, self._loading_since = self.snapshot("progress").load_seconds, None
+
+    def resume(self) -> None:
+        """The time since the last row was spent waiting for work."""
+        self._counted_until = self._clock()
+
+    def row_finished(self) -> None:
+        now = self._clock()
+        self.inference_seconds += now - self._counted_until
+        self._counted_until = now
+
+    def snapshot(self, kind: EventKind, shard: str | None = None, error: str | None = None) -> Event:
+        now, since = self._clock(), self._loading_since
+        load = self._load_seconds + (0 if since is None else now - since)
+        times = (round(each, 6) for each in (time.time(), now - self._start, load, self.inference_seconds))
+        counts = self.totals.rows_processed, self.totals.output_tokens, self.bytes_done
+        texts = (text and text.encode(errors="backslashreplace").decode() for text in (shard, error))
+        return Event(kind, *times, *counts, self._num_gpus, *texts)  # type: ignore[call-arg, arg-type]
+
+    def add(self, kind: EventKind, shard: str | None = None, error: str | None = None) -> None:
+        with self._lock:
+            self._last = self.snapshot(kind, shard, error)
+            self._unwritten.append(self._last)
+
+    def flush(self, *, durable: bool = True) -> None:
+        with self._lock:
+            if not self.server_starts:
+                return
+            now = self.snapshot("progress")
+            changed = (now.rows, now.output_tokens) != (self._last.rows, self._last.output_tokens)
+            if changed or now.elapsed - self._last.elapsed >= _QUIET_SECONDS:
+                self.add("progress")
+            events, self._unwritten = self._unwritten, []
+            if events:
+                with self._path.open("ab") as file:
+                    file.write(msgspec.json.Encoder().encode_lines(events))
+                    file.flush()
+                    if durable:
+                        os.fsync(file.fileno())
 
 
-@dataclass(frozen=True)
-class WorkerTimes:
-    load: float  # Until the server was ready: download, conversion and start.
-    inference: float  # From then until the last finished row.
-    lifetime: float
-    num_gpus: int
-
-
-def read_worker_times(path: Path) -> WorkerTimes:
-    ready, last_row, last = None, 0.0, 0.0
-    rows = num_gpus = 0
-    for event in _read_events(path):
-        last = event.elapsed
-        if event.event == "ready":
-            ready, num_gpus = event.elapsed, event.num_gpus
-        if event.rows > rows:
-            rows, last_row = event.rows, event.elapsed
-    load = last if ready is None else ready
-    return WorkerTimes(load, max(0.0, last_row - load), last, num_gpus)
-
-
-def _read_events(path: Path) -> Iterator[Event]:
-    with path.open("rb") as file:
+def read_last_events(path: Path) -> list[Event]:
+    events = []
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
         for line in file:
-            with suppress(msgspec.DecodeError):  # A killed worker may leave half a line.
-                yield msgspec.json.decode(line, type=Event)
+            with suppress(msgspec.DecodeError, UnicodeError):  # The first line, and a killed worker's last.
+                events.append(msgspec.json.decode(line, type=Event))
+    return events

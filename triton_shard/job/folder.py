@@ -1,11 +1,7 @@
 """The one place that names the files of a job."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-import filelock
 
 from triton_shard.errors import UsageError
 
@@ -20,15 +16,23 @@ class ShardPaths:
         return self.state / "fingerprint.json"
 
     @property
-    def journal(self) -> Path:
-        return self.state / "journal"
-
-    @property
     def status(self) -> Path:
         return self.state / "status.json"
 
-    def is_finished(self) -> bool:
-        return self.result.is_file() and self.status.is_file()
+    @property
+    def claim(self) -> Path:
+        """Holds one folder, named for the shard's holder, with the journals of all attempts."""
+        return self.state / "claim"
+
+    @property
+    def input_deleted(self) -> Path:
+        return self.state / "input-deleted"
+
+    def journals(self) -> list[Path]:
+        return sorted(self.claim.glob("*/*.journal"))
+
+    def journal(self, holder: str) -> Path:
+        return self.claim / holder / f"{holder}.journal"
 
 
 class JobFolder:
@@ -37,23 +41,31 @@ class JobFolder:
         self.manifest = root / "job.json"
         self.stats = root / "stats.json"
         self.results = root / "results"
+        self.shard_states = root / "state" / "shards"
+        self.rosters = root / "state" / "rosters"
+        self.leases = root / "state" / "leases"
+        self.manifest_lock = root / "state" / "job.json.lock"
         self._logs = root / "logs"
-        self._shard_states = root / "state" / "shards"
-        self._lock = root / "state" / "job.lock"
 
     def exists(self) -> bool:
-        return self._shard_states.is_dir()
+        return self.rosters.is_dir()
+
+    def create(self) -> None:
+        for folder in (self.rosters, self.leases, self._logs):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    @classmethod
+    def existing(cls, root: Path) -> "JobFolder":
+        if not (folder := cls(root)).exists():
+            beside = root.with_name(root.name + ".out") if root.name else root
+            raise UsageError(f"{root} is not a job folder" + f". Did you mean {beside}?" * cls(beside).exists())
+        return folder
 
     def shard(self, name: str) -> ShardPaths:
-        return ShardPaths(self._shard_states / name, self.results / (name.removesuffix(".jsonl") + ".jsonl"))
+        return ShardPaths(self.shard_states / name, self.results / (name.removesuffix(".jsonl") + ".jsonl"))
 
-    def finished_shards(self) -> list[str]:
-        statuses = (path for path in self._shard_states.rglob("status.json") if path.is_file())
-        names = (status.parent.relative_to(self._shard_states).as_posix() for status in statuses)
-        return sorted(name for name in names if self.shard(name).is_finished())
-
-    def server_log(self, worker: str) -> Path:
-        return self._logs / f"{worker}.server.log"
+    def server_log(self, worker: str, start: int) -> Path:
+        return self._logs / f"{worker}.{start}.server.log"
 
     def event_log(self, worker: str) -> Path:
         return self._logs / f"{worker}.events.jsonl"
@@ -61,19 +73,5 @@ class JobFolder:
     def event_logs(self) -> list[Path]:
         return sorted(self._logs.glob("*.events.jsonl"))
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder if need be, and keep other workers out of it."""
-        if not self.manifest.exists() and (self.stats.exists() or any(self.results.glob("*"))):
-            raise UsageError(f"{self.root} holds results but no job.json, so they are not this job's: use another -o")
-        self._shard_states.mkdir(parents=True, exist_ok=True)
-        self._logs.mkdir(exist_ok=True)
-        lock = filelock.FileLock(self._lock)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise UsageError(f"another run is working in {self.root}") from error
-        try:
-            yield
-        finally:
-            lock.release()
+    def all_logs(self) -> list[Path]:
+        return [*self.event_logs(), *self._logs.glob("*.*.server.log")]

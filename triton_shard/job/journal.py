@@ -1,81 +1,125 @@
-"""A shard's finished rows, kept on disk in the order that they finish, until all are there."""
+"""A shard's finished results, kept on disk in the order that they finish, until all are there."""
 
 import os
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
-import msgspec
-
-from triton_shard.files import write_atomically
-from triton_shard.job.folder import ShardPaths
+from triton_shard.files import sync
 from triton_shard.job.result import Result, Totals
 
 _MISSING = -1
+_OFFSET_BITS = 44  # A place is a journal's number, then an offset in it.
+_FAILED, _CUT = 1, 2
+
+
+def encode_entry(result: Result) -> bytes:
+    """`CRC ROW SAMPLE SAMPLES FINISH_REASON INPUT_TOKENS OUTPUT_TOKENS RECORD`"""
+    body = b"%d %d %d %s %d %d %s" % (*result[:3], result.finish_reason.encode(), *result[4:])
+    return b"%08x %s" % (zlib.crc32(body), body)
+
+
+def _decode_entry(line: bytes) -> Result | None:
+    """None for a line that a kill or a full disk has damaged."""
+    body = line[9:]
+    if not line.endswith(b"\n") or line[:9] != b"%08x " % zlib.crc32(body):
+        return None
+    row, sample, samples, reason, tokens_in, tokens_out, record = body.split(b" ", 6)
+    return Result(int(row), int(sample), int(samples), reason.decode(), int(tokens_in), int(tokens_out), record)
 
 
 class Journal:
-    """Each line is `CRC ROW FINISH_REASON INPUT_TOKENS OUTPUT_TOKENS RECORD`. Memory is 8 bytes a row.
+    """The journals of earlier attempts, which are only read, and this attempt's `own`. Memory is 21 bytes a row.
 
-    Lines wait in memory until `flush`, so that no file stays open: a window may span hundreds of small shards.
+    One thread may append while another flushes. No file stays open, since a window may span hundreds of small shards.
     """
 
-    def __init__(self, paths: ShardPaths) -> None:
+    def __init__(self, earlier: Sequence[Path], own: Path | None = None) -> None:
         self.totals = Totals()
-        self._paths = paths
-        self._offsets = array("q")
-        self._size = 0
-        self._unwritten: list[bytes] = []
-        self._recover()
+        self._files = list(earlier)
+        self._own = own
+        self._places = array("q")  # Of each row's samples, side by side.
+        self._first_place = array("q")
+        self._samples = array("H")
+        self._missing = array("H")
+        self._marks = bytearray()
+        self._unwritten: deque[bytes] = deque()
+        self._own_place = len(earlier) << _OFFSET_BITS
+        for number, path in enumerate(earlier):
+            place = number << _OFFSET_BITS
+            with path.open("rb") as file:
+                for line in file:
+                    # A worker that lost its lease may have finished a row a second time.
+                    if (result := _decode_entry(line)) and not self.has_sample(result.row, result.sample):
+                        self._note(result, place, self.totals)
+                    place += len(line)
 
-    def __contains__(self, row: int) -> bool:
-        return row < len(self._offsets) and self._offsets[row] != _MISSING
+    def has_row(self, row: int) -> bool:
+        return row < len(self._marks) and self._first_place[row] != _MISSING and not self._missing[row]
 
-    def append(self, result: Result) -> None:
-        body = b"%d %s %d %d %s" % (result.row, result.finish_reason.encode(), *result[2:])
-        line = b"%08x %s" % (zlib.crc32(body), body)
+    def has_sample(self, row: int, sample: int) -> bool:
+        if row >= len(self._marks) or (first := self._first_place[row]) == _MISSING:
+            return False
+        return sample >= self._samples[row] or self._places[first + sample] != _MISSING
+
+    def append(self, result: Result, also: Totals) -> None:
+        """Counts the result in `also` too."""
+        line = encode_entry(result)
         self._unwritten.append(line)
-        self._note(result, len(line))
+        self._note(result, self._own_place, self.totals, also)
+        self._own_place += len(line)
 
     def flush(self) -> None:
-        lines, self._unwritten = self._unwritten, []
-        if lines:
-            with self._paths.journal.open("ab") as file:
-                file.writelines(lines)
-                file.flush()
-                os.fsync(file.fileno())
+        if not (count := len(self._unwritten)):
+            return
+        assert self._own
+        with self._own.open("ab") as file:
+            file.writelines(self._unwritten.popleft() for _ in range(count))
+            file.flush()
+            os.fsync(file.fileno())
+        if self._own not in self._files[-1:]:
+            sync(self._own.parent)
+            self._files.append(self._own)
 
-    def publish(self, rows: int) -> None:
-        """Write the result file, in input order, and then drop the journal."""
-        self.flush()
-        if len(self._offsets) != rows or self.totals.rows_processed != rows:
-            raise RuntimeError(f"{self._paths.journal} holds {self.totals.rows_processed} results for {rows} rows")
-        # The status goes last, since it is what marks the shard finished.
-        self._paths.status.unlink(missing_ok=True)
-        write_atomically(self._paths.result, self._in_input_order(), staging_folder=self._paths.state)
-        write_atomically(self._paths.status, [msgspec.json.encode(self.totals)])
-        self._paths.journal.unlink()
+    def is_complete(self, rows: int) -> bool:
+        return len(self._marks) == self.totals.rows_processed == rows
 
-    def _in_input_order(self) -> Iterator[bytes]:
-        with self._paths.journal.open("rb") as file:
-            for offset in self._offsets:
-                file.seek(offset)
-                yield file.readline().split(b" ", 5)[5]
+    def results(self) -> Iterator[Result]:
+        """In input order. All must have been flushed."""
+        with ExitStack() as stack:
+            files = [stack.enter_context(path.open("rb")) for path in self._files]
+            for first, samples in zip(self._first_place, self._samples, strict=True):
+                for place in self._places[first : first + samples]:
+                    if place != _MISSING:
+                        file = files[place >> _OFFSET_BITS]
+                        file.seek(place & (1 << _OFFSET_BITS) - 1)
+                        if not (result := _decode_entry(file.readline())):
+                            raise OSError(f"{file.name} has been damaged")
+                        yield result
 
-    def _note(self, result: Result, size: int) -> None:
-        self._offsets.extend([_MISSING] * (result.row + 1 - len(self._offsets)))
-        self._offsets[result.row] = self._size
-        self._size += size
-        self.totals.count(result)
-
-    def _recover(self) -> None:
-        """Keep what an earlier worker wrote, up to the first line that its death left damaged."""
-        with self._paths.journal.open("a+b") as file:
-            file.seek(0)
-            for line in file:
-                checksum, _, body = line.partition(b" ")
-                if not line.endswith(b"\n") or checksum != b"%08x" % zlib.crc32(body):
-                    break
-                row, reason, input_tokens, output_tokens, record = body.split(b" ", 4)
-                self._note(Result(int(row), reason.decode(), int(input_tokens), int(output_tokens), record), len(line))
-            file.truncate(self._size)
+    def _note(self, result: Result, place: int, *sums: Totals) -> None:
+        row = result.row
+        for _ in range(len(self._marks), row + 1):
+            self._first_place.append(_MISSING)
+            self._samples.append(0)
+            self._missing.append(0)
+            self._marks.append(0)
+        if self._first_place[row] == _MISSING:
+            self._samples[row] = self._missing[row] = result.samples
+            self._places.extend([_MISSING] * result.samples)
+            self._first_place[row] = len(self._places) - result.samples
+        self._places[self._first_place[row] + result.sample] = place
+        self._missing[row] -= 1
+        mark = _FAILED if result.finish_reason == "error" else _CUT if result.finish_reason == "length" else 0
+        new_mark = mark & ~self._marks[row]
+        self._marks[row] |= mark
+        for totals in sums:
+            totals.samples_processed += 1
+            totals.rows_processed += not self._missing[row]
+            totals.rows_failed += new_mark == _FAILED
+            totals.rows_cut_by_length += new_mark == _CUT
+            totals.input_tokens += result.input_tokens
+            totals.output_tokens += result.output_tokens

@@ -9,34 +9,67 @@ import msgspec
 from triton_shard.errors import UsageError
 from triton_shard.files import write_atomically
 from triton_shard.job.folder import JobFolder
+from triton_shard.job.leases import locked
 from triton_shard.messages import ModelIdentity
 from triton_shard.settings import Settings, flag_name
 from triton_shard.weights.sources import pinned_name
 
 FORMAT_VERSION = 1
+_LENGTH_SETTINGS = ("max_tokens", "max_model_len")
+
+
+class Raised(msgspec.Struct, frozen=True):
+    setting: str
+    was: int | None
+    now: int
 
 
 class Manifest(msgspec.Struct, frozen=True):
     format_version: int
     model: ModelIdentity
     settings: dict[str, Any]
+    raised: tuple[Raised, ...] = ()  # By retries. Rows that were not retried keep their results.
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
 
 
 def read_manifest(folder: JobFolder) -> Manifest | None:
     try:
-        manifest = msgspec.json.decode(folder.manifest.read_bytes(), type=Manifest)
+        content = folder.manifest.read_bytes()
+        if msgspec.json.decode(content, type=_Versioned).format_version > FORMAT_VERSION:
+            raise UsageError(f"{folder.root} was written by a newer triton-shard: upgrade to go on with it")
+        return msgspec.json.decode(content, type=Manifest)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:
         raise UsageError(f"{folder.manifest} is not a triton-shard job: {error}") from error
-    if manifest.format_version > FORMAT_VERSION:
-        raise UsageError(f"{folder.root} was written by a newer triton-shard: upgrade to go on with it")
-    return manifest
 
 
-def write_manifest(folder: JobFolder, model: ModelIdentity, settings: Settings) -> None:
-    manifest = Manifest(FORMAT_VERSION, model, _affecting_results(settings))
+def establish_manifest(folder: JobFolder, model: ModelIdentity, settings: Settings) -> None:
+    """Of workers that begin a job together, the first decides."""
+    with locked(folder.manifest_lock):
+        if not folder.manifest.exists():
+            write_manifest(folder, Manifest(FORMAT_VERSION, model, _affecting_results(settings)))
+
+
+def write_manifest(folder: JobFolder, manifest: Manifest) -> None:
     write_atomically(folder.manifest, [msgspec.json.format(msgspec.json.encode(manifest)), b"\n"])
+
+
+def raise_lengths(manifest: Manifest, settings: Settings) -> Manifest:
+    """Any value from the job's first one up is allowed, so that one which proves too high can be taken back."""
+    for name in _LENGTH_SETTINGS:
+        was, now = manifest.settings[name], _affecting_results(settings)[name]
+        if name not in settings.given or now in (was, None):
+            continue
+        first = next((each.was for each in manifest.raised if each.setting == name), was)
+        if now < (first or 0):
+            raise UsageError(f"a retry may raise {flag_name(name)} from {first}, but not lower it to {now}")
+        raised = (*manifest.raised, Raised(name, was, now))
+        manifest = msgspec.structs.replace(manifest, settings=manifest.settings | {name: now}, raised=raised)
+    return manifest
 
 
 def settle_settings(folder: JobFolder, manifest: Manifest | None, settings: Settings) -> Settings:
@@ -83,5 +116,7 @@ def _refuse_changes(folder: JobFolder, before: Mapping[str, Any], now: Mapping[s
     if changes:
         raise UsageError(
             f"{folder.root} holds a job with other settings: {'; '.join(changes)}. "
-            "Leave these out to go on with that job, or start a new one with another -o."
+            "Leave these out to go on with that job, or start afresh with --overwrite or another -o."
+            + " --retry-length may raise a length."
+            * any(now[name] != before[name] for name in _LENGTH_SETTINGS if name in before)
         )

@@ -1,37 +1,44 @@
 """stats.json: counts from the results, times from the event logs."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from triton_shard.files import write_atomically
-from triton_shard.job.events import WorkerTimes, read_worker_times
+from triton_shard.job.events import Event, read_last_events
 from triton_shard.job.folder import JobFolder
 from triton_shard.job.result import Totals
+from triton_shard.job.survey import read_statuses
 
 _SECONDS_PER_DAY = 86_400
 
 
-def figures(totals: Totals, workers: Sequence[WorkerTimes]) -> dict[str, Any]:
-    """The figures of a job, or of one worker's part in it."""
-    load = sum(worker.load for worker in workers)
-    inference = sum(worker.inference for worker in workers)
-    gpu_seconds = sum(worker.inference * worker.num_gpus for worker in workers)
-    device_seconds = sum(worker.inference * max(1, worker.num_gpus) for worker in workers)
-    all_device_seconds = sum(worker.lifetime * max(1, worker.num_gpus) for worker in workers)
+def figures(totals: Totals, workers: Sequence[Event]) -> dict[str, Any]:
+    """The figures of a job, or of one worker's part in it, from each worker's last event."""
+    num_gpus = max((worker.num_gpus or 0 for worker in workers), default=0)
+    # A worker that died while loading never learnt its GPUs, and is taken to have had the usual number.
+    gpus = [(worker, num_gpus if worker.num_gpus is None else worker.num_gpus) for worker in workers]
+    load = sum(worker.load_seconds for worker in workers)
+    inference = sum(worker.inference_seconds for worker in workers)
+    gpu_seconds = sum(worker.inference_seconds * count for worker, count in gpus)
+    device_seconds = sum(worker.inference_seconds * max(1, count) for worker, count in gpus)
+    all_device_seconds = sum(worker.elapsed * max(1, count) for worker, count in gpus)
     tokens = totals.output_tokens
 
     def days_per_billion_tokens(seconds: float) -> float | None:
         return seconds / _SECONDS_PER_DAY / tokens * 1e9 if seconds and tokens else None
 
     return msgspec.structs.asdict(totals) | {
+        "workers": len(workers),
         "runtime_seconds": load + inference,
         "model_load_seconds": load,
         "inference_runtime_seconds": inference,
         "tokens_per_sec": tokens / inference if inference else None,
         "throughput_rows_per_sec": totals.rows_processed / inference if inference else None,
-        "num_gpus": max((worker.num_gpus for worker in workers), default=0),
+        "num_gpus": num_gpus,
         "tokens_per_sec_per_gpu": tokens / gpu_seconds if gpu_seconds else None,
         "gpu_days_per_billion_tokens": days_per_billion_tokens(gpu_seconds),
         "device_days_per_billion_tokens": days_per_billion_tokens(device_seconds),
@@ -44,13 +51,25 @@ def figures(totals: Totals, workers: Sequence[WorkerTimes]) -> dict[str, Any]:
     }
 
 
-def write_stats(folder: JobFolder) -> dict[str, Any]:
-    shards = {
-        name: msgspec.json.decode(folder.shard(name).status.read_bytes(), type=Totals)
-        for name in folder.finished_shards()
+def job_stats(folder: JobFolder) -> dict[str, Any]:
+    """Unfinished shards count with the rows that they have saved."""
+    statuses = read_statuses(folder)
+    workers = [events[-1] for log in folder.event_logs() if (events := read_last_events(log))]
+    return {
+        "complete": all(status.state == "finished" for status in statuses.values()),
+        **figures(Totals.sum(status.totals for status in statuses.values()), workers),
+        "shards": {
+            name: msgspec.structs.asdict(each.totals) | {"attempts": each.attempts} for name, each in statuses.items()
+        },
     }
-    totals = Totals(*map(sum, zip(*map(msgspec.structs.astuple, shards.values()), strict=True)))
-    stats = figures(totals, [read_worker_times(log) for log in folder.event_logs()])
-    stats["shards"] = msgspec.to_builtins(shards)
-    write_atomically(folder.stats, [msgspec.json.format(msgspec.json.encode(stats)), b"\n"])
+
+
+def write_stats(folder: JobFolder) -> dict[str, Any]:
+    stats = job_stats(folder)
+    content = json.dumps(stats, indent=2).encode() + b"\n"
+    with suppress(FileNotFoundError):
+        if folder.stats.read_bytes() == content:
+            return stats
+    if folder.manifest.exists():
+        write_atomically(folder.stats, [content])
     return stats

@@ -57,6 +57,7 @@ class GuardedProcess:
 
     def stop(self) -> None:
         self._guard.terminate()
+        self._guard.send_signal(signal.SIGCONT)
         if self._guard.wait() < 0:  # The guard itself was killed.
             _remove(self._leftovers)
 

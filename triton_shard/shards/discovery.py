@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_shard.errors import UsageError
+from triton_shard.errors import UsageError, some_of
 from triton_shard.files import walk_files
 from triton_shard.shards.jsonl import read_jsonl
 from triton_shard.shards.row import Row
@@ -18,57 +18,74 @@ log = logging.getLogger(__name__)
 
 _READERS: dict[str, Callable[[Path], Iterator[Row]]] = {".jsonl": read_jsonl, ".ndjson": read_jsonl}
 _FORMATS = " or ".join(_READERS)
-_NAMED_SKIPS = 10
 
 
 @dataclass(frozen=True)
 class Shard:
     name: str  # Its path under INPUT.
     path: Path
+    size: int
 
     def rows(self) -> Iterator[Row]:
         return _READERS[self.path.suffix.lower()](self.path)
 
 
-def find_shards(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> list[Shard]:
-    """In natural order. Several inputs are named from the folder that holds them all.
+class ShardFinder:
+    """Several inputs are named from the folder that holds them all. `is_output` tells the folders not to walk."""
 
-    `is_output` tells which folders belong to a job, and are not to be walked.
-    """
-    roots: list[Path] = []
-    files: set[Path] = set()
-    for given in inputs:
-        path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100 - a link keeps the name it was given.
-        if path.is_dir():
-            roots.append(path)
-            files.update(walk_files(path, is_output))
-        elif path.is_file():
-            if path.suffix.lower() not in _READERS:
-                raise UsageError(f"{given} is not a {_FORMATS} file")
-            roots.append(path.parent)
-            files.add(path)
-        elif path.exists():
-            raise UsageError(f"{given} is not a regular file: a job must be able to read its input again to resume")
-        elif matches := [Path(match) for match in glob.glob(str(path), recursive=True)]:  # noqa: PTH207
-            root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-            roots.append(root)
-            for match in matches:
-                if not any(is_output(folder) for folder in match.parents if root in folder.parents):
-                    files.update(walk_files(match, is_output) if match.is_dir() else [match])
-        else:
-            raise UsageError(f"{given} does not exist")
+    def __init__(self, inputs: Sequence[str], is_output: Callable[[Path], bool]) -> None:
+        self._inputs = inputs
+        self._is_output = is_output
+        self._skipped: set[str] = set()
 
-    root = Path(os.path.commonpath(roots))
-    shards = sorted((Shard(file.relative_to(root).as_posix(), file) for file in files), key=_natural_order)
-    skipped = [shard.name for shard in shards if shard.path.suffix.lower() not in _READERS]
-    if skipped:
-        more = f" and {len(skipped) - _NAMED_SKIPS:,} more" if len(skipped) > _NAMED_SKIPS else ""
-        log.warning("Skipping what is not %s: %s%s", _FORMATS, ", ".join(skipped[:_NAMED_SKIPS]), more)
-    if len(skipped) == len(shards):
-        raise UsageError(f"there is no {_FORMATS} file in {', '.join(inputs)}")
-    return [shard for shard in shards if shard.path.suffix.lower() in _READERS]
+    def find(self, *, may_be_gone: bool = False, may_be_empty: bool = False) -> list[Shard]:
+        """In natural order. `may_be_gone` allows a path that does not exist, and `may_be_empty` such a pattern."""
+        roots: list[Path] = []
+        files: set[Path] = set()
+        for given in self._inputs:
+            path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100 - a link keeps its given name.
+            if path.is_dir():
+                roots.append(path)
+                files.update(walk_files(path, self._is_output))
+            elif path.is_file():
+                if path.suffix.lower() not in _READERS:
+                    raise UsageError(f"{given} is not a {_FORMATS} file")
+                roots.append(path.parent)
+                files.add(path)
+            elif path.exists():
+                raise UsageError(f"{given} is not a regular file: a job must be able to read its input again to resume")
+            else:
+                roots.append(Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parent.parts)))
+                matches = list(self._matches(path, roots[-1]))
+                if not matches and not may_be_gone and not (may_be_empty and glob.has_magic(given)):
+                    raise UsageError(f"{given} does not exist")
+                files.update(matches)
+
+        root = Path(os.path.commonpath(roots))
+        paths = {file.relative_to(root).as_posix(): file for file in files}
+        names = sorted(paths, key=natural_order)
+        readable = {name: paths[name] for name in names if paths[name].suffix.lower() in _READERS}
+        if skipped := [name for name in names if name not in readable and name not in self._skipped]:
+            log.warning("Skipping what is not %s: %s", _FORMATS, some_of(skipped))
+            self._skipped.update(skipped)
+        return [Shard(name, path, _size(path)) for name, path in readable.items()]
+
+    def nothing_found(self) -> UsageError:
+        return UsageError(f"there is no {_FORMATS} file in {', '.join(self._inputs)}")
+
+    def _matches(self, pattern: Path, root: Path) -> Iterator[Path]:
+        for match in map(Path, glob.glob(str(pattern), recursive=True)):  # noqa: PTH207
+            if not any(self._is_output(folder) for folder in match.parents if root in folder.parents):
+                yield from walk_files(match, self._is_output) if match.is_dir() else [match]
 
 
-def _natural_order(shard: Shard) -> tuple[list[str | int], str]:
-    parts = re.split(r"([0-9]+)", shard.name)
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)], shard.name
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # Such as a broken link, which fails as a shard when it is read.
+        return 0

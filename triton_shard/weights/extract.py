@@ -10,9 +10,8 @@ from pathlib import Path
 
 from triton_shard.errors import WeightsError
 from triton_shard.files import sync
-from triton_shard.weights.compression import Damaged, decompressed
 from triton_shard.weights.meter import format_bytes
-from triton_shard.weights.tar_stream import read_tar
+from triton_shard.weights.tar_stream import Damaged, read_tar
 
 MAX_MEMBERS = 1_000_000
 MAX_UNPACKED_BYTES = 8 * 10**12
@@ -31,7 +30,7 @@ def extract(chunks: Iterator[memoryview], folder: Path, name: str) -> None:
     try:
         with ThreadPoolExecutor(max_workers=1) as background:
             tree = _Tree(folder, background)
-            for member, content in read_tar(decompressed(chunks)):
+            for member, content in read_tar(chunks):
                 tree.add(member, content)
             tree.finish()
     except (Damaged, _Refused) as error:

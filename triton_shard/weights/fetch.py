@@ -12,9 +12,9 @@ from pathlib import Path
 
 import msgspec
 
+from triton_shard.destination import Destination
 from triton_shard.files import sync, write_atomically
 from triton_shard.weights.chunks import file_chunks
-from triton_shard.weights.destination import Destination
 from triton_shard.weights.download import Downloader
 from triton_shard.weights.meter import Meter
 from triton_shard.weights.options import DownloadOptions
@@ -37,14 +37,9 @@ class _Checkpoint(msgspec.Struct, frozen=True):
 def fetch_archive(source: str, folder: Path, options: DownloadOptions, *, sha256: str | None, force: bool) -> None:
     destination = Destination(folder, is_folder=True, force=force)
     destination.check(source)
-    with destination.claimed(), Meter() as meter, Downloader(options, meter) as downloader:
-        try:
-            destination.clear()
-            destination.staged.mkdir()
-            unpack(downloader, source, destination.staged, sha256, digest_wanted=False)
-            destination.publish()
-        finally:
-            destination.discard()
+    with destination.writing() as staged, Meter() as meter, Downloader(options, meter) as downloader:
+        staged.mkdir()
+        unpack(downloader, source, staged, sha256, digest_wanted=False)
     log.info("Unpacked into %s: %s", folder, meter.summary())
 
 

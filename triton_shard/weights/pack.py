@@ -4,14 +4,16 @@ import tarfile
 from contextlib import nullcontext
 from pathlib import Path
 
+from triton_shard.compression import COMPRESSIONS
+from triton_shard.destination import Destination
 from triton_shard.errors import UsageError
 from triton_shard.files import file_sha256, walk_files
-from triton_shard.weights.compression import COMPRESSIONS
-from triton_shard.weights.destination import Destination
 from triton_shard.weights.layout import find_model_folder
 from triton_shard.weights.meter import Meter
 
-_WRITERS = {".tar": nullcontext} | {suffix: each.writer for each in COMPRESSIONS for suffix in each.suffixes}
+_WRITERS = {".tar": nullcontext} | {
+    suffix: each.writer for each in COMPRESSIONS for suffix in (f".tar{each.suffix}", each.tar_suffix)
+}
 
 
 def pack(folder: Path, tarball: Path, *, force: bool) -> str:
@@ -25,22 +27,17 @@ def pack(folder: Path, tarball: Path, *, force: bool) -> str:
     files = sorted(file for file in walk_files(root) if file.resolve() != destination.path)
     if broken := next((file for file in files if not file.is_file()), None):
         raise UsageError(f"{broken} is a broken link or a special file")
-    with destination.claimed(), Meter() as meter:
-        try:
-            meter.expect(sum(file.stat().st_size for file in files))
-            with (
-                destination.staged.open("wb") as output,
-                writer(output) as compressed,
-                tarfile.TarFile(mode="w", fileobj=compressed, copybufsize=2**20) as archive,
-            ):
-                for file in files:
-                    member = tarfile.TarInfo(file.relative_to(root).as_posix())
-                    member.size = file.stat().st_size
-                    with file.open("rb") as content:
-                        archive.addfile(member, content)
-                    meter.advance(member.size)
-            digest = file_sha256(destination.staged)
-            destination.publish()
-        finally:
-            destination.discard()
-    return digest
+    with destination.writing() as staged, Meter() as meter:
+        meter.expect(sum(file.stat().st_size for file in files))
+        with (
+            staged.open("wb") as output,
+            writer(output) as compressed,
+            tarfile.TarFile(mode="w", fileobj=compressed, copybufsize=2**20) as archive,
+        ):
+            for file in files:
+                member = tarfile.TarInfo(file.relative_to(root).as_posix())
+                member.size = file.stat().st_size
+                with file.open("rb") as content:
+                    archive.addfile(member, content)
+                meter.advance(member.size)
+        return file_sha256(staged)

@@ -1,14 +1,22 @@
 """Reads a tar as it arrives, and insists that it is whole."""
 
+import itertools
+import re
+import sys
 import tarfile
 from collections.abc import Iterator
 
+from triton_shard.compression import COMPRESSIONS, CORRUPTION
 from triton_shard.weights.chunks import ChunkReader, file_chunks
-from triton_shard.weights.compression import Damaged
 
+_TAR_MAGIC_AT = slice(257, 262)
 _BLOCK = tarfile.BLOCKSIZE
 _LONGEST_READ = 2**20  # tarfile reads a member's extended header in one piece, however long it claims to be.
 _LONGEST_PADDING = 64 * 2**20
+
+
+class Damaged(Exception):
+    """The bytes are not a whole archive."""
 
 
 class _ForwardFile(ChunkReader):
@@ -30,7 +38,7 @@ class _ForwardFile(ChunkReader):
 
 def read_tar(chunks: Iterator[memoryview]) -> Iterator[tuple[tarfile.TarInfo, Iterator[memoryview]]]:
     """Each member and its content. Raises `Damaged`, at the latest after the last member."""
-    file = _ForwardFile(chunks)
+    file = _ForwardFile(_decompressed(chunks))
     try:
         with tarfile.TarFile(fileobj=file) as archive:
             while member := archive.next():
@@ -42,6 +50,26 @@ def read_tar(chunks: Iterator[memoryview]) -> Iterator[tuple[tarfile.TarInfo, It
             raise Damaged(f"it is not a tar archive, plain or in gzip, zstd, xz or bzip2: it {kind}") from error
         raise Damaged(f"it is cut short or corrupt: {error}") from error
     _check_end(file)
+
+
+def _decompressed(chunks: Iterator[memoryview]) -> Iterator[memoryview]:
+    """Goes by the content, since a URL's name often says nothing."""
+    reader = ChunkReader(chunks)
+    head = reader.read(512) or b""
+    whole = itertools.chain([memoryview(head)], reader.views(sys.maxsize))
+    compression = next((each for each in COMPRESSIONS if re.match(each.magic, head)), None)
+    if compression is None or head[_TAR_MAGIC_AT] == b"ustar":
+        yield from whole
+        return
+    try:
+        with compression.reader(ChunkReader(whole)) as file:
+            yield from file_chunks(file)
+    except EOFError as error:
+        raise Damaged("it is cut short") from error
+    except CORRUPTION as error:
+        raise Damaged(f"it is corrupt: {error}") from error
+    for _ in whole:  # A digest covers whatever follows the compressed data too.
+        pass
 
 
 def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, file: _ForwardFile) -> Iterator[memoryview]:

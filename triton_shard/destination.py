@@ -1,4 +1,4 @@
-"""Where `fetch` writes: a hidden folder beside DEST, until there is something whole to put in its place."""
+"""A command's output, kept in a hidden folder beside it until there is something whole to put in its place."""
 
 import os
 import shutil
@@ -29,9 +29,9 @@ class Destination:
         if not path.exists() or (self._is_folder and path.is_dir() and not self._old_entries()):
             return
         if not path.is_file() and not (self._is_folder and path.is_dir()):
-            raise UsageError(f"{path} is not a file: give the name of the file to write, or -x to unpack into a folder")
+            raise UsageError(f"{path} is not a file: give the name of the file to write")
         if not self._force:
-            raise UsageError(f"{path} already exists. --force replaces it, and all that it holds.")
+            raise UsageError(f"{path} already exists. --force replaces it" + ", and all that it holds." * path.is_dir())
         kept = {"your working folder": Path.cwd(), "your home folder": Path.home(), "the source": Path(source or "/")}
         for what, other in kept.items():
             if other.expanduser().resolve().is_relative_to(path):
@@ -45,7 +45,7 @@ class Destination:
             try:
                 lock = filelock.FileLock(self.staging / "lock").acquire(blocking=False)
             except filelock.Timeout as error:
-                raise UsageError(f"another fetch is writing {self.path}") from error
+                raise UsageError(f"another command is writing {self.path}") from error
             self._discarding = False
             try:
                 with lock:
@@ -56,7 +56,18 @@ class Destination:
                         (self.staging / "lock").unlink(missing_ok=True)
                         self.staging.rmdir()
 
-    def clear(self) -> None:
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """The path to create. It is published if the block ends well, and nothing is kept if not."""
+        with self.claimed():
+            try:
+                self._clear()
+                yield self.staged
+                self.publish()
+            finally:
+                self.discard()
+
+    def _clear(self) -> None:
         for path in self.staging.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
@@ -64,7 +75,7 @@ class Destination:
                 path.unlink()
 
     def discard(self) -> None:
-        self.clear()
+        self._clear()
         self._discarding = True
 
     def publish(self) -> None:

@@ -1,0 +1,57 @@
+"""The commands that read a job folder: `status`, `stats` and `merge`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from triton_shard.cli.command import Command
+
+_job_folder = click.argument("out", type=click.Path(exists=True, file_okay=False, path_type=Path))
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.command(cls=Command)
+@_job_folder
+@_as_json
+@click.option("--all", "every_shard", is_flag=True, help="List every shard, however many there are.")
+def status(out: Path, as_json: bool, every_shard: bool) -> None:
+    """Show how far the job in OUT is."""
+    from triton_shard.cli.display import status_report
+    from triton_shard.job.folder import JobFolder
+    from triton_shard.job.survey import job_status
+
+    found = job_status(JobFolder.existing(out))
+    click.echo(json.dumps(found) if as_json else status_report(found, every_shard=every_shard))
+
+
+@click.command(cls=Command)
+@_job_folder
+@_as_json
+def stats(out: Path, as_json: bool) -> None:
+    """Show what the job in OUT has produced and cost so far."""
+    from triton_shard.cli.display import aligned, stats_lines
+    from triton_shard.job.folder import JobFolder
+    from triton_shard.job.stats import job_stats
+
+    found = job_stats(JobFolder.existing(out))
+    click.echo(json.dumps(found, indent=2) if as_json else aligned(stats_lines(found)))
+
+
+@click.command(cls=Command)
+@_job_folder
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--partial", is_flag=True, help="Merge the rows that an unfinished job has.")
+@click.option("-f", "--force", is_flag=True, help="Replace FILE.")
+def merge(out: Path, file: Path, partial: bool, force: bool) -> None:
+    """Write the results in OUT to one FILE, in input order.
+
+    FILE ends in .jsonl, .jsonl.gz or .jsonl.zst.
+    """
+    from triton_shard.job.folder import JobFolder
+    from triton_shard.job.merge import merge
+
+    merged = merge(JobFolder.existing(out), file, partial=partial, force=force)
+    unfinished = merged.shards - merged.finished_shards
+    shards = f"{merged.shards:,} shards" + f" ({unfinished:,} unfinished)" * bool(unfinished)
+    click.echo(f"Wrote {merged.results:,} rows from {shards} to {file}", err=True)

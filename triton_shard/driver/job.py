@@ -1,0 +1,107 @@
+"""One run of a job: check it, prepare it if asked, work on it, and say how it stands."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from triton_shard.driver.job_inputs import JobInputs
+from triton_shard.driver.replica import check_can_serve
+from triton_shard.driver.worker import Worker
+from triton_shard.errors import NotFinishedError, UsageError, some_of
+from triton_shard.files import naming_a_full_disk
+from triton_shard.job import prepare
+from triton_shard.job.events import WorkerLog
+from triton_shard.job.folder import JobFolder
+from triton_shard.job.leases import alone
+from triton_shard.job.manifest import check_model, raise_lengths, read_manifest, settle_settings
+from triton_shard.job.stats import figures, job_stats, write_stats
+from triton_shard.job.survey import read_statuses
+from triton_shard.settings import Settings, flag_name
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class JobReport:
+    folder: JobFolder
+    stats: dict[str, Any]  # The whole job's, as in stats.json.
+    this_run: dict[str, Any] | None  # The same figures for this run alone, if it had anything to do.
+
+
+def run_job(
+    inputs: Sequence[str],
+    output: Path | None,
+    settings: Settings,
+    on_progress: Callable[[WorkerLog], None] = lambda _: None,
+    clock: Callable[[], float] = time.monotonic,
+) -> JobReport:
+    """Returns once every row has a result. Whatever it raises, the rows finished so far are kept for the next run."""
+    job = JobInputs(inputs, output, settings.job)
+    folder = job.folder
+    read_manifest(folder)  # Someone else's job.json is refused before anything is written beside it.
+    worker = Worker(job, settings, on_progress, clock)
+    with naming_a_full_disk(folder.root), ExitStack() as stack:
+        if settings.job.health_port:
+            from triton_shard.driver.health import health_endpoint
+
+            address = settings.job.health_host, settings.job.health_port
+            stack.enter_context(health_endpoint(*address, worker.log, worker.is_live))
+        folder.create()
+        if steps := [flag_name(name) for name, asked in msgspec.structs.asdict(settings.redo).items() if asked]:
+            with alone(folder, steps[0]):
+                _prepare(job, settings)
+                worker.join()
+        try:
+            worker.run()
+        except KeyboardInterrupt:
+            if not settings.job.watch or not job_stats(folder)["complete"]:
+                raise
+        job.check_nothing_was_refused()
+        _check_finished(folder, {shard.name for shard in job.find()})
+        this_run = figures(worker.log.totals, [worker.log.snapshot("ended")]) if worker.log.server_starts else None
+        return JobReport(folder, write_stats(folder), this_run)
+
+
+def _prepare(job: JobInputs, settings: Settings) -> None:
+    """All that can be refused is, before anything is discarded."""
+    folder, redo = job.folder, settings.redo
+    if redo.overwrite:
+        check_can_serve(settings)
+        return prepare.overwrite(folder)
+    reasons = ["error"] * redo.retry_failed + ["length"] * redo.retry_length
+    if not (manifest := read_manifest(folder)):
+        if reasons:
+            raise UsageError(f"{folder.root} holds no job yet, so there is nothing to retry")
+    else:
+        raised = raise_lengths(manifest, settings) if reasons else manifest
+        settled = settle_settings(folder, raised, settings)
+        check_model(folder, manifest, check_can_serve(settled))
+    if redo.redo_changed:
+        prepare.redo_changed(folder, job.at_start)
+    if redo.drop_missing:
+        prepare.drop_missing(folder, job.at_start)
+    if reasons:
+        job.admit([] if settings.job.watch else job.at_start, deleting=False)
+        prepare.retry(folder, raised, job.at_start, reasons)
+    return None
+
+
+def _check_finished(folder: JobFolder, present: set[str]) -> None:
+    statuses = read_statuses(folder)
+    unfinished = {name: status for name, status in statuses.items() if status.state != "finished"}
+    if not unfinished:
+        return
+    failed = [f"\n  {name}: {status.last_error}" for name, status in unfinished.items() if status.state == "failed"]
+    missing = [name for name in unfinished if name not in present]
+    message = f"{len(unfinished):,} of {len(statuses):,} shards are not finished."
+    if missing:
+        message += f" Not in the input: {some_of(missing)}. Bring them back, or give them up with --drop-missing."
+    if failed:
+        message += " These failed, and the next run tries them again:" + "".join(failed[:10])
+    raise NotFinishedError(message if missing or failed else f"{message} Other workers have them.")

@@ -14,7 +14,7 @@ from tests.support import ROOT, command, flags, saved_rows, write_rows
 @pytest.mark.timeout(600)
 def test_twenty_times_the_rows_take_the_same_memory_even_if_the_first_answers_last(scripted, tmp_path):
     def peak_megabytes(rows):
-        others = ({"prompt": "a", "notes": "x" * 2000} for _ in range(rows - 1))
+        others = ({"prompt": "a", "notes": "x" * 4000} for _ in range(rows - 1))
         shard = write_rows(tmp_path / f"{rows}.jsonl", script("A", held=True), *others)
         scripted.gate.unlink(missing_ok=True)
         peak = 0
@@ -28,5 +28,5 @@ def test_twenty_times_the_rows_take_the_same_memory_even_if_the_first_answers_la
         assert worker.returncode == 0
         return peak
 
-    assert peak_megabytes(40_000) - peak_megabytes(2_000) < 25  # The rows alone are 80 MB.
+    assert peak_megabytes(20_000) - peak_megabytes(1_000) < 25  # The rows alone are 80 MB.
     assert max(event["in_flight"] for event in scripted.events("add")) <= 256

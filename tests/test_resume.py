@@ -49,6 +49,13 @@ def test_a_shard_that_lacks_only_its_result_file_needs_no_server(scripted, tmp_p
     assert (texts(output), len(scripted.events("loading"))) == ({"in.jsonl": ["A"]}, 1)
 
 
+def test_journals_that_outlived_their_shard_are_cleared(server, tmp_path):
+    folder = run(write_rows(tmp_path / "in.jsonl", "a"), url=server.url).folder
+    write_rows(folder.shard("in.jsonl").journal("dead-worker"), "left over")
+    assert run(tmp_path / "in.jsonl", url=server.url).this_run is None
+    assert not folder.shard("in.jsonl").claim.exists()
+
+
 def test_other_settings_or_another_model_are_refused_until_overwrite(scripted, tmp_path):
     shard, output = write_rows(tmp_path / "in.jsonl", "abc"), tmp_path / "in.jsonl.out"
     run(shard, **scripted.settings)

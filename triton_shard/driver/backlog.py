@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from typing import TypeVar
 
 from triton_shard.driver.open_shard import OpenShard, PendingRow
 from triton_shard.driver.shard_queue import ShardQueue
@@ -18,6 +19,8 @@ from triton_shard.job.leases import LeaseLost, Membership
 from triton_shard.job.result import Result
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SAVE_SECONDS = 1
 _BATCH_ROWS = 256
@@ -51,7 +54,7 @@ class Backlog(ExitStack):
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._reader, self._hasher, self._closer, self._saver = (ThreadPoolExecutor(size) for size in (1, 2, 2, 1))
-        self._saver.submit(self._save_regularly)
+        self._saver.submit(self._keeping_errors, self._save_regularly)
         self.push(self._stop)
 
     @property
@@ -78,7 +81,7 @@ class Backlog(ExitStack):
 
     def read_more(self) -> Future[bool]:
         """Adds to `unsent`, claiming a shard if need be. False means that there is nothing to read for now."""
-        return self._reader.submit(self._read_more)
+        return self._reader.submit(self._keeping_errors, self._read_more)
 
     def record(self, pending: PendingRow, result: Result) -> None:
         source = pending.source
@@ -94,6 +97,14 @@ class Backlog(ExitStack):
         while closings := list(self._closings.values()):
             closings[0].result()
         self.check()
+
+    def _keeping_errors(self, function: Callable[[], T]) -> T:
+        """Nobody may be waiting for the result. A reader that failed unheard would look like a shard's end."""
+        try:
+            return function()
+        except BaseException as error:
+            self._error = self._error or error
+            raise
 
     def _read_more(self) -> bool:
         self.check()
@@ -159,13 +170,10 @@ class Backlog(ExitStack):
 
     def _save_regularly(self) -> None:
         due = time.monotonic() + _SAVE_SECONDS
-        try:
-            while not self._stopping.wait(max(0.0, due - time.monotonic())):
-                due = time.monotonic() + _SAVE_SECONDS
-                self._membership.check()
-                self._save()
-        except BaseException as error:
-            self._error = self._error or error
+        while not self._stopping.wait(max(0.0, due - time.monotonic())):
+            due = time.monotonic() + _SAVE_SECONDS
+            self._membership.check()
+            self._save()
 
     def _save(self) -> None:
         self._log.flush()

@@ -35,7 +35,7 @@ class ShardQueue:
 
     def add(self, shards: Iterable[tuple[Shard, ShardStatus]]) -> None:
         for shard, status in shards:
-            if status.state != "finished":
+            if status.state != "finished" or self._folder.shard(shard.name).claim.exists():
                 self._untried.append((shard, status.attempts if status.state == "failed" else -1))
                 self._log.bytes_to_do += shard.size
 
@@ -59,7 +59,8 @@ class ShardQueue:
             return status.state == "finished" or (status.state == "failed" and status.attempts != attempts)
 
         paths, membership = self._folder.shard(shard.name), self._membership
-        if is_over(read_status(paths)):
+        # A worker that died just after it finished the shard has left its journals.
+        if is_over(status := read_status(paths)) and not (status.state == "finished" and any(paths.claim.glob("*"))):
             return None
         if not (claim := Claim.take(paths, membership.name, membership.is_alive)):
             self._held.append((shard, attempts))

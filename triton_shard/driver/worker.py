@@ -103,6 +103,8 @@ class Worker:
             while not options.no_wait and (added := self._added_by_others(known)):
                 queue.add(added)
                 self._work(backlog, pipeline)
+        if options.delete_input:  # A worker may have died between finishing a shard and deleting it.
+            self._job.admit([shard for shard in self._job.find() if shard.name in known])
         # Results that others made must be those that this command asks for.
         self._adopt_job()
         names_model = {"model", "engine", "dtype"} & set(self._given.given) and not self._given.remote.url
@@ -170,6 +172,8 @@ class Worker:
         self.log.end_loading()
         self.log.add("server_failed", error=str(error)[:2000])
         pipeline.server_failed(error)
+        if self._replica and self._replica.server:
+            self._replica.server.abandon()
         self._stop_server()
         if not self._was_ever_ready:
             raise error

@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 _GRACE_SECONDS = 3  # Triton takes about a second to unload its model and tidy up.
+_AT_ONCE = signal.SIGQUIT
 _POLL_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -55,8 +56,8 @@ class GuardedProcess:
         except psutil.NoSuchProcess:
             return []
 
-    def stop(self) -> None:
-        self._guard.terminate()
+    def stop(self, *, at_once: bool = False) -> None:
+        self._guard.send_signal(_AT_ONCE if at_once else signal.SIGTERM)
         self._guard.send_signal(signal.SIGCONT)
         if self._guard.wait() < 0:  # The guard itself was killed.
             _remove(self._leftovers)
@@ -71,8 +72,8 @@ def _remove(prefixes: Sequence[str]) -> None:
                 path.unlink(missing_ok=True)
 
 
-def _end_descendants(command: int) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
+def _end_descendants(command: int, grace: float) -> None:
+    deadline = time.monotonic() + grace
     asked: set[psutil.Process] = set()
     while processes := psutil.Process().children(recursive=True):
         for process in processes:
@@ -91,7 +92,7 @@ def _end_descendants(command: int) -> None:
 
 def _guard(owner: int, leftovers: list[str], command: list[str]) -> int:
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, _AT_ONCE):
         signal.signal(number, lambda received, _: signals.append(received))
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children, so none drops out of sight.
@@ -100,7 +101,7 @@ def _guard(owner: int, leftovers: list[str], command: list[str]) -> int:
         while (status := child.poll()) is None and not signals and os.getppid() == owner:
             time.sleep(_POLL_SECONDS * 5)
     finally:
-        _end_descendants(child.pid)
+        _end_descendants(child.pid, 0 if _AT_ONCE in signals else _GRACE_SECONDS)
         _remove(leftovers)
     if status is None:
         return 128 + signal.SIGTERM

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +22,7 @@ from triton_shard.server.runtime import Runtime
 from triton_shard.settings import ServerSettings
 
 _SHARED_MEMORY = Path("/dev/shm")
+_EXIT_SECONDS = 0.2  # For the whole server to follow its engine, if that is what is happening.
 
 
 class Server:
@@ -35,13 +37,24 @@ class Server:
 
     def check(self, wait: float = 0) -> None:
         """Raise with the cause if the server has died, or does so within `wait` seconds."""
-        if (status := self._process.exit_status(wait)) is not None:
-            if mistake := refused_setting(self.log):
-                raise UsageError(mistake)
-            raise ServerError(f"the server exited with status {status}:{failure_report(self.log)}")
-        # Triton stays up, and even ready, when the process that runs its Python model is gone.
-        if not all(map(_is_alive, self._stubs)):
+        deadline = time.monotonic() + wait
+        while (status := self._process.exit_status()) is None:
+            # Triton stays up, and even ready, when the process that runs its Python model is gone.
+            if not all(map(_is_alive, self._stubs)):
+                status = self._process.exit_status(_EXIT_SECONDS)
+                break
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(0.05)
+        if status is None:
             raise ServerError(f"the engine's process died, perhaps for lack of memory:{failure_report(self.log)}")
+        if mistake := refused_setting(self.log):
+            raise UsageError(mistake)
+        raise ServerError(f"the server exited with status {status}:{failure_report(self.log)}")
+
+    def abandon(self) -> None:
+        """For a server that has failed, and would only use up its time to stop in order."""
+        self._process.stop(at_once=True)
 
     def wait_until_ready(self, timeout: float) -> None:
         confined = False

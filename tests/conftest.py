@@ -56,7 +56,7 @@ def server(_shared_server):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("triton_shard.driver.worker._LONGEST_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr("triton_shard.driver.generate_task._LONGEST_BACKOFF_SECONDS", 0)
 
 
 @pytest.fixture

@@ -14,8 +14,11 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
+
 from tests import tiny_model
 from tests.tiny_model import EOS, ids
+from triton_shard.engines.protocol import Advance
 
 NAME = "tests.scripted_engine:ScriptedEngine"
 INSTANT = "tests.scripted_engine:InstantEngine"
@@ -28,6 +31,7 @@ def script(*steps, **options):
 
 class ScriptedEngine:
     num_gpus = 0
+    unsupported = ("frequency_penalty",)
     vocab_size = len(tiny_model.VOCABULARY)
 
     def __init__(self, model):
@@ -51,10 +55,14 @@ class ScriptedEngine:
             plan = json.loads(text)
         else:
             plan = {"steps": [self._tokenizer.encode(text.upper()).ids[2:], [EOS]]}
+        if "by_arrival" in plan:  # The samples of one row have one prompt.
+            plan |= json.loads(plan["by_arrival"][sum(each.text == text for each in self._requests.values())])
         plan["steps"] *= plan.get("repeat", 1)
         defaults = {"forever": False, "wait": 0, "held": False, "hold_after": None, "fault": self._breakdown()}
         self._requests[request_id] = SimpleNamespace(**defaults | plan, text=text, produced=0)
-        self._trace("add", text=text, ids=list(prompt_ids), seed=sampling.seed, in_flight=len(self._requests))
+        self._trace(
+            "add", text=text, ids=list(prompt_ids), in_flight=len(self._requests), **msgspec.structs.asdict(sampling)
+        )
 
     def _breakdown(self):
         path = Path(self._arguments.get("breakdown", "/nowhere"))
@@ -89,7 +97,8 @@ class ScriptedEngine:
                 time.sleep(0.02)
                 request.steps = [ids(" more") if request.forever else [EOS]]
             request.produced += len(request.steps[0])
-            yield request_id, request.steps.pop(0)
+            tokens = request.steps.pop(0)
+            yield Advance(request_id, tokens, [-token / 100 for token in tokens])
 
     def abort(self, request_id):
         request = self._requests.pop(request_id)
@@ -105,6 +114,7 @@ class InstantEngine:
     """Costs nothing: it answers each prompt with that prompt's last tokens."""
 
     num_gpus = 0
+    unsupported = ("frequency_penalty",)
     vocab_size = len(tiny_model.VOCABULARY)
     max_model_len = 2**16
 
@@ -115,7 +125,7 @@ class InstantEngine:
         self._answers[request_id] = [*prompt_ids[2:][-8:], EOS]
 
     def step(self):
-        return self._answers.items()
+        return [Advance(*answer) for answer in self._answers.items()]
 
     def abort(self, request_id):
         del self._answers[request_id]

@@ -17,11 +17,13 @@ import numpy as np
 import tritonclient.grpc as triton
 
 from triton_shard.driver.job import run_job
+from triton_shard.driver.prompts import read_options
 from triton_shard.driver.replica import open_replica
 from triton_shard.driver.single import stream_prompt
 from triton_shard.job.folder import JobFolder
 from triton_shard.job.survey import job_status
 from triton_shard.settings import Settings
+from triton_shard.shards.formats import read_rows
 
 ROOT = Path(__file__).parent.parent
 
@@ -86,6 +88,10 @@ def events(trace, kind):
 
 def run(folder, output=None, **settings):
     return run_job([str(folder)], output, Settings.of(**settings))
+
+
+def rows_of(path, **settings):
+    return list(read_rows(path, read_options(Settings.of(**settings))))
 
 
 def texts(output):

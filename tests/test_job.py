@@ -118,10 +118,12 @@ def test_figures_come_from_real_counts(scripted, tmp_path):
         "samples_processed": 2,
         "rows_failed": 0,
         "rows_cut_by_length": 0,
+        "rows_skipped": 0,
         "output_tokens": 10,
     }
     counts["input_tokens"] = sum(len(event["ids"]) for event in scripted.events("add"))
     assert stats == counts | {
+        "task": "generate",
         "complete": True,
         "workers": 1,
         "runtime_seconds": 32,

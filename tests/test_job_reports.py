@@ -75,7 +75,7 @@ def test_an_unfinished_job_while_its_worker_runs_and_after_it_died(server, tmp_p
 def test_times_are_summed_over_restarts_and_workers_without_waits_or_lost_work(tmp_path):
     def last_event(name, *steps):
         now = 0
-        log = WorkerLog(tmp_path / name, lambda: now)
+        log = WorkerLog(name, tmp_path / name, lambda: now)
         for now, step in steps:  # noqa: B007 - the clock reads it.
             log.ready(2) if step == "ready" else getattr(log, step)()
         log.add("progress")

@@ -1,15 +1,21 @@
 """The default model on the real engine. transformers is the reference."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import pandas
 import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
 
 from tests.support import ROOT, cli, read_lines, stream
 from triton_shard.driver.replica import open_replica
+from triton_shard.errors import UsageError
 from triton_shard.settings import DEFAULT_MODEL, Settings
 from triton_shard.weights.cache import WeightsCache
 from triton_shard.weights.sources import resolve_model
@@ -122,6 +128,68 @@ def test_extreme_parameters_do_not_harm_the_batch(url, run_rows):
     results = run_rows(*rows, url=url, max_tokens=1)
     assert [result["error"] for result in results] == [None] * len(rows)
     assert results[0]["text"] == results[1]["text"] == " Paris"
+
+
+def test_logprobs_equal_transformers(url, run_rows):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = resolve_model(DEFAULT_MODEL, WeightsCache()).folder
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = AutoTokenizer.from_pretrained(folder)("The sea is")["input_ids"]
+    overrides = [{}, {"temperature": 0.7, "top_p": 0.8, "min_p": 0.1}, {"choice": [" made of soup"]}]
+    rows = [{"prompt": "The sea is", "sampling_params": each} for each in overrides]
+    for result in run_rows(*rows, url=url, logprobs=True, max_tokens=14):
+        ids = [token["id"] for token in result["logprobs"]]
+        with torch.no_grad():
+            table = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        expected = [float(table[position, token]) for position, token in enumerate(ids)]
+        assert [token["logprob"] for token in result["logprobs"]] == pytest.approx(expected, abs=0.01)
+
+
+def test_constraints_are_kept_and_impossible_ones_fail_alone(url, run_rows):
+    schema = {
+        "type": "object",
+        "properties": {"big": {"type": "boolean"}},
+        "required": ["big"],
+        "additionalProperties": False,
+    }
+    impossible = [{"type": "string", "pattern": "(?<=a)b"}, {"$ref": "#/nowhere"}, {"enum": []}, {"$ref": "#"}]
+    impossible += [{"type": "integer", "minimum": 5, "maximum": 1}, {"not": {}}, {"$ref": "other.json"}]
+    good = [
+        {"choice": ['say "é雨"', "a\\b\n"], "temperature": 1},
+        {"json_schema": schema},
+        {"max_tokens": 30, "ignore_eos": True},
+    ]
+    overrides = [*good, *({"json_schema": each} for each in impossible), {"json_schema": schema, "max_tokens": 2}]
+    rows = [{"prompt": "Is Paris big? Answer in JSON.", "sampling_params": each} for each in overrides]
+    alone = run_rows(*rows[:3], url=url, chat=True, seed=1, max_tokens=40)
+    results = run_rows(*rows, url=url, chat=True, seed=1, max_tokens=40, max_restarts=0)
+    assert [result["text"] for result in results[:3]] == [result["text"] for result in alone]
+    assert results[0]["text"] in good[0]["choice"] and list(json.loads(results[1]["text"])) == ["big"]
+    assert [bool(result["error"]) for result in results] == [False] * 3 + [True] * 8
+    assert "Lookbehind" in results[3]["error"]["message"]
+    assert (results[-1]["error"]["code"], results[-1]["output_tokens"]) == ("output_cut_short", 2)
+
+
+def test_penalties_that_the_engine_gets_wrong_are_refused(url, run_rows):
+    with pytest.raises(UsageError, match="presence_penalty is not supported"):
+        run_rows("a", url=url, presence_penalty=1)
+
+
+def test_the_examples_run_as_documented(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "examples/README.md").read_text(), re.DOTALL))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    labelled = pandas.read_csv(tmp_path / "labelled.csv", dtype=str)
+    assert set(labelled["result_text"]) <= {"positive", "negative"} and labelled["Order"][0] == "007"
+    answers = pandas.read_parquet(tmp_path / "answers.parquet")
+    assert len(answers) == 6 and "1874" in answers["text"][0]
+    bodies = [line["response"]["body"] for line in read_lines(tmp_path / "batch_output.jsonl")]
+    for kind, body in zip([ChatCompletion] * 3 + [Completion], bodies, strict=True):
+        kind.model_validate(body, strict=True)
 
 
 def test_streamed_text_stops_exactly(url):

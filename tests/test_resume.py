@@ -156,15 +156,15 @@ def test_a_retry_reaches_into_an_unfinished_shard(server, tmp_path):
 
 
 def test_a_shard_that_keeps_failing_is_marked_and_the_others_go_on(server, tmp_path, monkeypatch):
-    def flaky(path, read=discovery.read_jsonl):
-        for row in read(path):
+    def flaky(path, options, read=discovery.read_rows):
+        for row in read(path, options):
             if row.line == 2 and faults[path.name]:
                 faults[path.name] -= 1
                 raise OSError(errno.EIO, os.strerror(errno.EIO))
             yield row
 
     faults = {"a.jsonl": 3, "b.jsonl": 2}
-    monkeypatch.setitem(discovery._READERS, ".jsonl", flaky)
+    monkeypatch.setattr(discovery, "read_rows", flaky)
     for name in "ab":
         write_rows(tmp_path / f"in/{name}.jsonl", name + "1", name + "2")
     with pytest.raises(NotFinishedError, match=r"a.jsonl cannot be read: Input/output error"):

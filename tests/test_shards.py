@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import write_rows
+from tests.support import rows_of, write_rows
 from triton_shard.errors import UsageError
-from triton_shard.shards import jsonl
 from triton_shard.shards.discovery import ShardFinder
 
 A, B, C = b'{"id":"a","prompt":"x"}', b'{"id":"b","prompt":"y"}', b'{"id":"c","prompt":"z"}'
@@ -19,7 +18,7 @@ def read(tmp_path_factory):
 
     def read(content):
         path.write_bytes(content)
-        return list(jsonl.read_jsonl(path))
+        return rows_of(path)
 
     return read
 
@@ -52,10 +51,11 @@ def test_crlf_across_a_buffer_boundary_is_one_line_end(read, buffer):
         (b"just text", "not JSON"),
         (b'"just text"', "not a JSON object"),
         ('{"prompt": "café"}'.encode("cp1252"), "UTF-8"),
-        (b"[" * 100_000, "cannot be read"),
+        (b"[" * 100_000, "nested more than 100"),
+        (b'{"a": ' * 101 + b"1" + b"}" * 101, "nested more than 100"),
         (b'{"n": ' + b"9" * 5000 + b"}", "cannot be read"),
     ],
-    ids=["cut", "text", "string", "cp1252", "deep", "huge number"],
+    ids=["cut", "text", "string", "cp1252", "very deep", "deep", "huge number"],
 )
 def test_a_bad_line_fails_alone(read, line, cause):
     first, bad, last = read(b"\n".join([A, b"", line, C]))
@@ -64,7 +64,7 @@ def test_a_bad_line_fails_alone(read, line, cause):
 
 
 def test_a_row_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(jsonl, "MAX_ROW_CHARACTERS", len(A))
+    monkeypatch.setattr("triton_shard.shards.row.MAX_ROW_CHARACTERS", len(A))
     rows = read(b"\n".join([A, B + b" " * 2**21, C]))
     assert [(row.line, "longer than" in str(row.error)) for row in rows] == [(1, False), (2, True), (3, False)]
 
@@ -96,19 +96,21 @@ def test_shards_are_named_by_their_path_under_the_input(tmp_path, caplog):
         ".hidden.jsonl",
         "job/r.jsonl",
         "notes.md",
+        "README.txt",
+        "a.jsonl.tmp",
         "_SUCCESS",
     ]:
         write_rows(tmp_path / name)
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     assert names(tmp_path) == ["a/x.jsonl", "b/x.jsonl", "s2.JSONL", "s10.jsonl"]
-    assert caplog.messages == ["Skipping what is not .jsonl or .ndjson: notes.md"]
+    assert caplog.messages == ["Skipping what does not look like data: README.txt, a.jsonl.tmp, notes.md"]
     assert names(tmp_path / "a/x.jsonl", tmp_path / "b", tmp_path / "b/x.jsonl") == ["a/x.jsonl", "b/x.jsonl"]
     assert names(tmp_path / "*/*.jsonl") == ["a/x.jsonl", "b/x.jsonl"]
     assert names(tmp_path / "a/x.jsonl") == ["x.jsonl"]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("nowhere", "does not exist"), ("in.csv", "is not a"), (".", "no .jsonl")])
+@pytest.mark.parametrize(("name", "cause"), [("nowhere", "does not exist"), ("in.xlsx", "is not a"), (".", "no JSONL")])
 def test_input_without_shards_is_refused(tmp_path, name, cause):
-    (tmp_path / "in.csv").touch()
+    (tmp_path / "in.xlsx").touch()
     with pytest.raises(UsageError, match=cause):
         names(tmp_path / name)

@@ -39,11 +39,14 @@ def test_of_many_successors_one_gets_the_claim_and_the_old_holder_can_write_noth
                 for n in range(8)
             ]
         [new] = filter(None, (each.result() for each in tries))
-        new.write(paths.result, [generation.encode()])
+        new.write(paths.result(".jsonl"), [generation.encode()])
         if old:
             with pytest.raises(LeaseLost):
-                old.write(paths.result, [b"late"])
-        assert (paths.result.read_text(), [path.name for path in paths.state.iterdir()]) == (generation, ["claim"])
+                old.write(paths.result(".jsonl"), [b"late"])
+        assert (paths.result(".jsonl").read_text(), [path.name for path in paths.state.iterdir()]) == (
+            generation,
+            ["claim"],
+        )
         old = new
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from isal import igzip, isal_zlib
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 # What their readers raise for corrupt data, besides EOFError. gzip's and bzip2's own are OSErrors with no errno.
 CORRUPTION = (OSError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
@@ -44,3 +44,4 @@ COMPRESSIONS = (
     Compression(".xz", ".txz", rb"\xfd7zXZ\x00", lzma.LZMAFile, partial(lzma.LZMAFile, mode="w")),
     Compression(".bz2", ".tbz2", rb"BZh[1-9]", bz2.BZ2File, partial(bz2.BZ2File, mode="w")),
 )
+ZSTD = COMPRESSIONS[1]

@@ -47,6 +47,8 @@ class ErrorCode(str, Enum):
     PROMPT_TOO_LONG = "prompt_too_long"
     INVALID_PARAMETER = "invalid_parameter"
     KILLED_SERVER = "killed_server"
+    OUTPUT_CUT_SHORT = "output_cut_short"
+    OUTPUT_INVALID = "output_invalid"
 
 
 class RowError(TritonShardError):

@@ -8,11 +8,15 @@ import os
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from triton_shard.errors import DiskFullError
 
+Wrap = Callable[[Any], Any] | None
+
+_BATCH_BYTES = 2**20
 _MOST_SINGLE_SYNCS = 256  # Past this, one flush of the whole file system is quicker.
 
 
@@ -43,20 +47,36 @@ def _sync_file_system(descriptor: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def write_batched(path: Path, chunks: Iterable[bytes], wrap: Wrap = None) -> None:
+    """`wrap` makes a compressor, which is slow on small writes."""
+    with path.open("wb") as file, (wrap or nullcontext)(file) as output:
+        batch = bytearray()
+        for chunk in chunks:
+            batch += chunk
+            if len(batch) >= _BATCH_BYTES:
+                output.write(batch)
+                batch = bytearray()
+        output.write(batch)
+
+
+def move_into_place(staged: Path, path: Path, *, durable: bool = True) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if durable:
+        sync(staged)
+    staged.replace(path)
+    if durable:
+        sync(path.parent)
+
+
 def write_atomically(
-    path: Path, chunks: Iterable[bytes], staging_folder: Path | None = None, *, durable: bool = True
+    path: Path, chunks: Iterable[bytes], staging_folder: Path | None = None, *, durable: bool = True, wrap: Wrap = None
 ) -> None:
     """Make `path` appear whole or not at all; if `durable`, even when the machine loses power."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = (staging_folder or path.parent) / f".{uuid.uuid4().hex}.partial"
     try:
-        with staged.open("wb") as file:
-            file.writelines(chunks)
-        if durable:
-            sync(staged)
-        staged.replace(path)
-        if durable:
-            sync(path.parent)
+        write_batched(staged, chunks, wrap)
+        move_into_place(staged, path, durable=durable)
     finally:
         staged.unlink(missing_ok=True)
 

@@ -10,13 +10,20 @@ FinishReason = Literal["stop", "length"]
 
 
 class Prompt(msgspec.Struct, frozen=True):
-    text: str
+    text: str | None  # None for a row that gave ids.
     ids: list[int]
+    truncated: bool = False
 
 
 class Request(msgspec.Struct, frozen=True):
     prompt: Prompt
     sampling: Sampling
+
+
+class TokenLogprob(msgspec.Struct, frozen=True):
+    id: int
+    token: str
+    logprob: float
 
 
 class Output(msgspec.Struct, frozen=True):
@@ -26,15 +33,17 @@ class Output(msgspec.Struct, frozen=True):
     finish_reason: FinishReason | None
     input_tokens: int
     output_tokens: int
+    logprobs: list[TokenLogprob] | None = None
 
 
-class ModelIdentity(msgspec.Struct, frozen=True):
+class ModelIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
     """What generates the tokens. Results made under two identities must not be mixed."""
 
     model: str
     revision: str | None = None  # A Hub commit, or a digest of the files.
     engine: str | None = None
     dtype: str | None = None
+    separator_id: int | None = None  # Of `tokenize`.
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True):
@@ -54,6 +63,7 @@ class Announcement(msgspec.Struct, frozen=True):
     tokenizer: TokenizerSpec
     max_model_len: int
     num_gpus: int
+    unsupported: tuple[str, ...]  # Sampling settings.
 
 
 class HostedModel(msgspec.Struct, frozen=True):

@@ -1,9 +1,11 @@
 """Every setting, declared once. Flags, `TRITON_SHARD_*` variables and the TOML file all derive from these structs."""
 
+import codecs
 import difflib
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,9 +14,11 @@ import msgspec
 from msgspec import Meta
 
 from triton_shard.errors import ErrorCode, RowError, UsageError
+from triton_shard.text.constraints import check_schema
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT_PREFIX = "TRITON_SHARD_"
+MOST_SAMPLES = 4096
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=10**7)]
@@ -64,8 +68,32 @@ class RemoteSettings(Group, frozen=True):
     url: Annotated[str | None, Meta(description="Its gRPC HOST:PORT. No server is started.")] = None
     triton_model: Annotated[str | None, Meta(description="The Triton model to call, if it has several.")] = None
     tokenizer: Annotated[
-        str | None, Meta(description="Hugging Face name or folder, for a server that announces no tokenizer.")
+        str | None, Meta(description="Hugging Face name, folder or file. A server of ours announces its own.")
     ] = None
+
+
+class InputSettings(Group, frozen=True):
+    """Input"""
+
+    field: Annotated[str | None, Meta(description="The field with a row's text. [default: prompt, messages, text]")] = (
+        None
+    )
+    encoding: Annotated[str, Meta(description="Of text files.")] = "utf-8"
+    delimiter: Annotated[
+        str | None, Meta(description="Of a CSV: one character, or `tab`. [default: from its header]")
+    ] = None
+    header_row: Annotated[Count | None, Meta(description="The line of a CSV's header, from 1. [default: found]")] = None
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding)
+        except LookupError as error:
+            raise ValueError(f"encoding cannot be {self.encoding!r}: Python knows no such text encoding") from error
+        msgspec.structs.force_setattr(self, "encoding", codecs.lookup(self.encoding).name.removesuffix("-sig"))
+        if self.delimiter in ("tab", "\\t"):
+            msgspec.structs.force_setattr(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ValueError(f"delimiter cannot be {self.delimiter!r}: give one character, or `tab`")
 
 
 class PromptSettings(Group, frozen=True):
@@ -75,6 +103,18 @@ class PromptSettings(Group, frozen=True):
         False
     )
     system: Annotated[str | None, Meta(description="System message for chats that have none. Implies --chat.")] = None
+    template: Annotated[
+        str | None,
+        Meta(description="Jinja over a row's fields, such as 'Translate: {{ text }}', or @FILE. Implies --chat."),
+    ] = None
+    raw: Annotated[bool, Meta(description="Complete the template as it is, with no chat template.")] = False
+    truncate: Annotated[
+        Literal["start", "end"] | None, Meta(description="The side to cut from a text that leaves its output no room.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.raw and (self.chat or self.system is not None):
+            raise ValueError("--raw cannot go with --chat or --system")
 
 
 class Sampling(Group, frozen=True):
@@ -85,6 +125,11 @@ class Sampling(Group, frozen=True):
     temperature: Annotated[float, Meta(ge=0, le=100, description="0 is greedy.")] = 0
     top_p: Annotated[float, Meta(gt=0, le=1, description="Sample within this much probability.")] = 1
     top_k: Annotated[int, Meta(ge=-1, lt=2**31, description="Sample among this many tokens; 0 or -1 is all.")] = 0
+    min_p: Annotated[
+        float, Meta(ge=0, lt=1, description="Sample among tokens with this share of the top one's odds.")
+    ] = 0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2, description="Taken off tokens that the output has.")] = 0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2, description="Taken off for each time that it has them.")] = 0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100, description="Above 1 discourages repeats.")] = 1
     stop: Annotated[
         tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...],
@@ -97,28 +142,84 @@ class Sampling(Group, frozen=True):
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, Meta(description="Makes sampling repeat. [default: random]")
     ] = None
+    n: Annotated[int, Meta(ge=1, le=MOST_SAMPLES, description="Samples for each row.")] = 1
+    logprobs: Annotated[bool, Meta(description="Give each output token's log-probability.")] = False
+    json_schema: Annotated[dict[str, Any] | None, Meta(description="Make the output JSON of the schema in FILE.")] = (
+        None
+    )
+    choice: Annotated[
+        tuple[Annotated[str, Meta(min_length=1, max_length=4096)], ...],
+        Meta(max_length=4096, description="Make the output one of these texts. Repeatable."),
+    ] = ()
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.choice) or self.json_schema is not None
 
     def __post_init__(self) -> None:
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
-        "".join(self.stop).encode()  # Refuses half of a surrogate pair, which no wire can carry.
+        if self.is_constrained and (self.stop or self.stop_token_ids or self.ignore_eos or self.min_tokens):
+            raise ValueError(
+                "choice and json_schema decide where the text ends: they exclude stops, ignore_eos and min_tokens"
+            )
+        if self.choice and self.json_schema is not None:
+            raise ValueError("choice and json_schema exclude each other")
+        "".join(self.stop + self.choice).encode()  # Refuses half of a surrogate pair, which no wire can carry.
+        if self.json_schema is not None:
+            msgspec.json.encode(self.json_schema)
+            check_schema(self.json_schema)
+
+    def refuse(self, unsupported: Collection[str]) -> None:
+        """Raises `RowError` for what would not be honoured, or could only repeat itself."""
+        if self.n > 1 and self.temperature == 0:
+            raise RowError(ErrorCode.INVALID_PARAMETER, f"n is {self.n}, but at temperature 0 all samples are the same")
+        for name in unsupported:
+            if getattr(self, name) != self.__struct_defaults__[self.__struct_fields__.index(name)]:
+                raise RowError(ErrorCode.INVALID_PARAMETER, f"{name} is not supported by this server's engine")
 
     def overridden(self, parameters: object) -> "Sampling":
         """Apply the `sampling_params` of a row or request. A null leaves its setting as it is."""
         if not isinstance(parameters, dict):
             raise RowError(ErrorCode.INVALID_PARAMETER, "the sampling parameters must be a JSON object")
         given = {name: value for name, value in parameters.items() if value is not None}
+        if "choice" in given or "json_schema" in given:  # A row's constraint replaces the job's, of either kind.
+            given = {"choice": (), "json_schema": None} | given
         try:
+            if isinstance(given.get("json_schema"), str):  # As a table holds it.
+                given["json_schema"] = _parse_schema(given["json_schema"], "json_schema")
             return _convert(Sampling, msgspec.structs.asdict(self) | given)
         except UsageError as error:
             raise RowError(ErrorCode.INVALID_PARAMETER, str(error)) from error
 
 
+class OutputSettings(Group, frozen=True):
+    """Results"""
+
+    keep_fields: Annotated[
+        tuple[str, ...],
+        Meta(description="The fields that a result's `input` repeats, as a,b. '' is none. [default: all]"),
+    ] = ()
+    compress: Annotated[bool, Meta(description="Write the results as .jsonl.zst.")] = False
+
+
+class TokenSettings(Group, frozen=True):
+    """Tokens"""
+
+    separator: Annotated[
+        str | None,
+        Meta(description="The token, or its id, after each document. [default: <sep> if there is one, else EOS]"),
+    ] = None
+    token_type: Annotated[Literal["auto", "uint16", "uint32"], Meta(description="auto is uint16 if the ids fit.")] = (
+        "auto"
+    )
+
+
 class JobSettings(Group, frozen=True):
     """Job"""
 
-    field: Annotated[
-        str | None, Meta(description="The field that holds a row's prompt. [default: prompt, messages or text]")
+    limit: Annotated[
+        Count | None, Meta(description="Do only the first rows, as a trial that a full run continues.")
     ] = None
     concurrency: Annotated[Count, Meta(description="Most requests in flight.")] = 256
     stall_timeout: Annotated[Seconds, Meta(description="Seconds without progress before the server is restarted.")] = (
@@ -150,47 +251,79 @@ class RedoSettings(Group, frozen=True):
     overwrite: Annotated[bool, Meta(description="Discard the job's results, and start afresh.")] = False
 
 
-GROUPS: tuple[type[Group], ...] = (ServerSettings, RemoteSettings, PromptSettings, Sampling, JobSettings, RedoSettings)
+GROUPS: tuple[type[Group], ...] = (
+    ServerSettings,
+    RemoteSettings,
+    InputSettings,
+    PromptSettings,
+    Sampling,
+    OutputSettings,
+    TokenSettings,
+    JobSettings,
+    RedoSettings,
+)
 _NAMES = [name for group in GROUPS for name in group.__struct_fields__]
 AnyGroup = TypeVar("AnyGroup", bound=Group)
+TaskName = Literal["generate", "tokenize"]
 
 
 @dataclass(frozen=True)
 class Settings:
     """All groups, checked. `given` holds what the user set, as opposed to defaults."""
 
+    task: TaskName
     given: Mapping[str, Any]
     server: ServerSettings
     remote: RemoteSettings
+    inputs: InputSettings
     prompt: PromptSettings
     sampling: Sampling
+    output: OutputSettings
+    tokens: TokenSettings
     job: JobSettings
     redo: RedoSettings
 
+    def __post_init__(self) -> None:
+        if self.inputs.field and self.prompt.template is not None:
+            raise UsageError("--field and --template exclude each other: name the field in the template")
+        if self.job.limit and self.job.watch:
+            raise UsageError("--limit and --watch exclude each other")
+
     @classmethod
-    def of(cls, **given: Any) -> "Settings":
+    def of(cls, task: TaskName = "generate", **given: Any) -> "Settings":
         _refuse_unknown(given, _NAMES)
-
-        def build(group: type[AnyGroup]) -> AnyGroup:
-            return _convert(group, {name: given[name] for name in group.__struct_fields__ if name in given})
-
-        return cls(
-            given,
-            build(ServerSettings),
-            build(RemoteSettings),
-            build(PromptSettings),
-            build(Sampling),
-            build(JobSettings),
-            build(RedoSettings),
-        )
+        parts = ({name: given[name] for name in group.__struct_fields__ if name in given} for group in GROUPS)
+        groups: list[Any] = list(map(_convert, GROUPS, parts))
+        return cls(task, given, *groups)
 
     @classmethod
-    def load(cls, config: Path | None = None, groups: Sequence[type[Group]] = GROUPS, **flags: Any) -> "Settings":
-        """Flags win over the environment, which wins over the config file. Only `groups` are read from those two."""
+    def load(cls, config: Path | None = None, names: Collection[str] = _NAMES, **flags: Any) -> "Settings":
+        """Flags win over the environment, which wins over the config file. Only `names` are read from those two."""
         from_file = _read_config(config) if config else {}
-        names = [name for group in groups for name in group.__struct_fields__]
-        values = {name: os.getenv(ENVIRONMENT_PREFIX + name.upper()) or from_file.get(name) for name in names}
-        return cls.of(**{name: value for name, value in values.items() if value is not None} | flags)
+        values: dict[str, Any] = {
+            name: os.getenv(ENVIRONMENT_PREFIX + name.upper()) or from_file.get(name) for name in names
+        }
+        values = {name: value for name, value in values.items() if value is not None} | flags
+        # Only here, so that neither a row nor job.json can make us read a file.
+        if isinstance(path := values.get("json_schema"), str):
+            values["json_schema"] = _parse_schema(_read_named_file("--json-schema", path), path)
+        if isinstance(template := values.get("template"), str) and template.startswith("@"):
+            values["template"] = _read_named_file("--template", template[1:]).removesuffix("\n")
+        return cls.of(**values)
+
+
+def _read_named_file(flag: str, path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{flag}: the file cannot be read: {error}") from error
+
+
+def _parse_schema(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} is not JSON: {error}") from error
 
 
 def flag_name(name: str) -> str:
@@ -223,7 +356,7 @@ def _convert(group: type[AnyGroup], values: dict[str, Any]) -> AnyGroup:
     try:
         # Not strict: variables are text, and NVIDIA's sample client sends its numbers as strings.
         return msgspec.convert(values, group, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         if found := re.fullmatch(r"(.*) - at `\$\.(\w+).*`", str(error)):
             raise UsageError(f"{found[2]} cannot be {values[found[2]]!r:.80}: {found[1]}") from error
         raise UsageError(str(error)) from error

@@ -8,9 +8,20 @@ from typing import TYPE_CHECKING
 
 import click
 
-from triton_shard.cli import job, weights
+from triton_shard.cli import data, job, weights
 from triton_shard.cli.command import EXIT_ROWS_FAILED, Command, settings_options
-from triton_shard.settings import GROUPS, PromptSettings, RemoteSettings, Sampling, ServerSettings, Settings
+from triton_shard.settings import (
+    GROUPS,
+    InputSettings,
+    JobSettings,
+    PromptSettings,
+    RedoSettings,
+    RemoteSettings,
+    Sampling,
+    ServerSettings,
+    Settings,
+    TokenSettings,
+)
 
 if TYPE_CHECKING:
     from triton_shard.client.connection import Connection
@@ -22,22 +33,50 @@ def main() -> None:
     """Batch LLM generation on NVIDIA Triton."""
 
 
-for command in (job.status, job.stats, job.merge, weights.fetch, weights.pack, weights.cache):
+for command in (data.plan, data.split, job.status, job.stats, job.merge, weights.fetch, weights.pack, weights.cache):
     main.add_command(command)
 
 
+_output = click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="[default: INPUT.out]")
+
+
 @main.command(cls=Command)
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="[default: INPUT.out]")
-@settings_options(*GROUPS)
+@data.inputs_argument
+@_output
+@settings_options(*(group for group in GROUPS if group is not TokenSettings))
 def run(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
     """Generate a completion for every row of INPUT.
 
-    INPUT is a JSONL file, a folder of them or a pattern. Running the command again resumes the job, and running it
-    several times at once shares the work.
+    INPUT is a file, a folder or a pattern: JSONL, JSON, CSV, TSV, Parquet, Arrow, TFRecord or text. Running the command
+    again resumes the job, and running it several times at once shares the work.
 
     Exit status: 0 every row is done, 1 not finished, 2 wrong usage, 3 finished and some rows have errors.
     """
+    _run_job(inputs, output, settings)
+
+
+@main.command(cls=Command)
+@data.inputs_argument
+@_output
+@settings_options(
+    (RemoteSettings, "tokenizer"),
+    (ServerSettings, "weights_dir"),
+    InputSettings,
+    TokenSettings,
+    JobSettings,
+    RedoSettings,
+    without=("limit", "concurrency", "stall_timeout", "max_restarts", "retry_failed", "retry_length"),
+    task="tokenize",
+)
+def tokenize(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
+    """Write the `text` of each shard's rows as a .bin file of token ids.
+
+    It resumes, shares work and exits as `run` does, and starts no server.
+    """
+    _run_job(inputs, output, settings)
+
+
+def _run_job(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
     from triton_shard.cli.display import ProgressDisplay, summary
     from triton_shard.driver.job import run_job
 
@@ -50,7 +89,9 @@ def run(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> Non
 
 @main.command(cls=Command)
 @click.argument("prompt")
-@settings_options(ServerSettings, RemoteSettings, PromptSettings, Sampling)
+@settings_options(
+    ServerSettings, RemoteSettings, PromptSettings, Sampling, without=("template", "raw", "n", "logprobs")
+)
 def generate(prompt: str, settings: Settings) -> None:
     """Stream one completion to stdout. A PROMPT of - is read from stdin."""
     from triton_shard.driver.replica import open_replica

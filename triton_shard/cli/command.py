@@ -7,7 +7,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,7 +17,7 @@ from click.core import ParameterSource
 from msgspec import inspect
 
 from triton_shard.errors import RowError, TritonShardError, UsageError
-from triton_shard.settings import Group, Settings, flag_name
+from triton_shard.settings import Group, Settings, TaskName, flag_name
 
 log = logging.getLogger("triton_shard")
 
@@ -25,7 +25,12 @@ EXIT_NOT_FINISHED = 1
 EXIT_USAGE = 2
 EXIT_ROWS_FAILED = 3
 
-_CLICK_TYPES = {inspect.IntType: click.INT, inspect.FloatType: click.FLOAT, inspect.StrType: click.STRING}
+_CLICK_TYPES: dict[type, Any] = {
+    inspect.IntType: click.INT,
+    inspect.FloatType: click.FLOAT,
+    inspect.StrType: click.STRING,
+}
+_CLICK_TYPES[inspect.DictType] = click.Path(dir_okay=False)
 
 
 def printable(text: str) -> str:
@@ -63,7 +68,7 @@ class Command(click.Command):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            click.echo("Interrupted." + _how_to_go_on(ctx) * (self.name == "run"), err=True)
+            click.echo("Interrupted." + _how_to_go_on(ctx) * (self.name in ("run", "tokenize")), err=True)
             sys.exit(EXIT_NOT_FINISHED)
         except BrokenPipeError:
             raise  # click ends quietly.
@@ -76,32 +81,51 @@ class Command(click.Command):
             return parameter.heading if isinstance(parameter, _SettingOption) else "Options"
 
         options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
-        ordered = sorted(options, key=lambda parameter: isinstance(parameter, _SettingOption))
+        ordered = sorted(options, key=lambda parameter: heading(parameter) != "Options")
         for title, parameters in itertools.groupby(ordered, heading):
             with formatter.section(title):
                 formatter.write_dl([record for each in parameters if (record := each.get_help_record(ctx))])
 
 
-def settings_options(*groups: type[Group]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a flag for each setting of `groups`, and `--config`. It receives them all as `settings`."""
+def byte_size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    if value is None:
+        return None
+    parts = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(i)?)?b?", value.lower())
+    if parts and (size := int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmg".index(parts[2] or " "))):
+        return size
+    raise click.BadParameter("give a size such as 125M or 8MiB")
+
+
+def settings_options(
+    *groups: type[Group] | tuple[Any, ...], without: Collection[str] = (), task: TaskName = "generate"
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command `--config` and a flag for each setting, all of which it receives as `settings`.
+
+    A tuple is a group, followed by the names of those of its settings that the command has.
+    """
+    fields: list[tuple[inspect.Field, str]] = []
+    for each in groups:
+        group, *only = each if isinstance(each, tuple) else (each,)
+        struct = inspect.type_info(group)
+        assert isinstance(struct, inspect.StructType)
+        chosen = (field for field in struct.fields if field.name in (only or group.__struct_fields__))
+        fields += [(field, "Options" if only else group.__doc__) for field in chosen if field.name not in without]
+    names = [field.name for field, _ in fields]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def with_settings(config: Path | None, **arguments: Any) -> None:
             source = click.get_current_context().get_parameter_source
-            values = {name: arguments.pop(name) for group in groups for name in group.__struct_fields__}
+            values = {name: arguments.pop(name) for name in names}
             flags = {name: value for name, value in values.items() if source(name) is ParameterSource.COMMANDLINE}
-            settings = Settings.load(config, groups, **flags)
-            for stop in settings.sampling.stop:
-                if "\\n" in stop:
-                    log.warning("The stop %s holds a backslash and an n. For a line break, write $'\\n' in bash.", stop)
+            settings = Settings.load(config, names, task=task, **flags)
+            for text in (*settings.sampling.stop, settings.prompt.template or ""):
+                if "\\n" in text and "\n" not in text:
+                    log.warning("%s holds a backslash and an n. For a line break, write $'\\n' in bash.", text)
             command(settings=settings, **arguments)
 
-        for group in reversed(groups):
-            struct = inspect.type_info(group)
-            assert isinstance(struct, inspect.StructType)
-            for field in reversed(struct.fields):
-                _option(field, str(group.__doc__))(with_settings)
+        for field, heading in reversed(fields):
+            _option(field, heading)(with_settings)
         file = click.Path(exists=True, dir_okay=False, path_type=Path)
         return click.option("--config", type=file, help="A TOML file of settings. Flags win over it.")(with_settings)
 

@@ -51,23 +51,32 @@ def summary(report: "JobReport") -> str:
         lines["This run"] = "nothing was left to do"
     elif this_run["rows_processed"] < report.stats["rows_processed"] and this_run["inference_runtime_seconds"]:
         lines["This run"] = f"{this_run['rows_processed']:,} rows, {_rates(this_run)}"
+    if not report.stats["complete"]:
+        return aligned(lines | {"Trial": f"{report.folder.trial}. Run again without --limit to go on."})
     return aligned(lines | {"Results": str(report.folder.results)})
 
 
 def stats_lines(job: dict[str, Any]) -> dict[str, str]:
     lines = {
-        "Rows": _rows(job) + ". The job is not finished." * (not job["complete"]),
+        "Rows": _rows(job),
         "Tokens": f"{job['input_tokens']:,} in, {job['output_tokens']:,} out",
         "Time": f"{job['model_load_seconds']:,.1f} s loading, {job['inference_runtime_seconds']:,.1f} s generating"
         + f", summed over {job['workers']:,} workers" * (job["workers"] > 1),
     }
-    if job["device_days_per_billion_tokens"]:
+    if job["task"] == "tokenize":
+        lines["Rows"] = (
+            f"{job['rows_processed']:,} read, {job['rows_skipped']:,} skipped as empty, {job['rows_failed']:,} failed"
+        )
+        lines["Tokens"] = f"{job['output_tokens']:,}, separators included"
+        lines["Time"] = f"{job['inference_runtime_seconds']:,.1f} s, at {job['tokens_per_sec'] or 0:,.0f} tokens/s"
+    elif job["device_days_per_billion_tokens"]:
         device = "GPU" if job["num_gpus"] else "device"
         lines["Throughput"] = _rates(job) + " per worker" * (job["workers"] > 1)
         lines["Cost"] = (
             f"{job['device_days_per_billion_tokens']:,.2f} {device}-days per billion output tokens, "
             f"{job['device_days_per_billion_tokens_all_in']:,.2f} all in"
         )
+    lines["Rows"] += ". The job is not finished." * (not job["complete"])
     return lines
 
 

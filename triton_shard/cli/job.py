@@ -40,18 +40,22 @@ def stats(out: Path, as_json: bool) -> None:
 
 @click.command(cls=Command)
 @_job_folder
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "--format", "name", type=click.Choice(["jsonl", "parquet", "arrow", "csv", "openai"]), help="[default: from FILE]"
+)
+@click.option("--per-shard", is_flag=True, help="Make FILE a folder, with a file for each shard.")
 @click.option("--partial", is_flag=True, help="Merge the rows that an unfinished job has.")
 @click.option("-f", "--force", is_flag=True, help="Replace FILE.")
-def merge(out: Path, file: Path, partial: bool, force: bool) -> None:
+def merge(out: Path, file: Path, name: str | None, per_shard: bool, partial: bool, force: bool) -> None:
     """Write the results in OUT to one FILE, in input order.
 
-    FILE ends in .jsonl, .jsonl.gz or .jsonl.zst.
+    FILE ends in .jsonl, .jsonl.gz, .jsonl.zst, .parquet, .arrow or .csv.
     """
     from triton_shard.job.folder import JobFolder
     from triton_shard.job.merge import merge
 
-    merged = merge(JobFolder.existing(out), file, partial=partial, force=force)
+    merged = merge(JobFolder.existing(out), file, name=name, per_shard=per_shard, partial=partial, force=force)
     unfinished = merged.shards - merged.finished_shards
     shards = f"{merged.shards:,} shards" + f" ({unfinished:,} unfinished)" * bool(unfinished)
     click.echo(f"Wrote {merged.results:,} rows from {shards} to {file}", err=True)

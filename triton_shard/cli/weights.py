@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from triton_shard.cli.command import Command
+from triton_shard.cli.command import Command, byte_size
 from triton_shard.errors import UsageError
 from triton_shard.settings import ENVIRONMENT_PREFIX
 from triton_shard.weights.options import MOST_CONNECTIONS, DownloadOptions
@@ -19,13 +19,9 @@ _LARGEST_CHUNK = 2**31
 
 
 def _size(context: click.Context, parameter: click.Parameter, value: str | None) -> int:
-    if value is None:
-        return _DEFAULTS.chunk_size
-    if parts := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(i)?)?b?", value.lower()):
-        size = int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmg".index(parts[2] or " "))
-        if 1000 <= size <= _LARGEST_CHUNK:
-            return size
-    raise click.BadParameter("give a size from 1K to 2GiB, such as 125M or 8MiB")
+    if 1000 <= (size := byte_size(context, parameter, value) or _DEFAULTS.chunk_size) <= _LARGEST_CHUNK:
+        return size
+    raise click.BadParameter("give a size from 1K to 2GiB")
 
 
 def _headers(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[Any, ...]:

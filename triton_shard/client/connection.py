@@ -37,10 +37,15 @@ class Connection:
     identity: ModelIdentity
     tokenizer: Tokenizer
     num_gpus: int
+    unsupported: tuple[str, ...]  # Sampling settings.
     reports_progress: bool
     _model_name: str
     _stub: Any
     _dialect: Dialect
+
+    @property
+    def takes_ids(self) -> bool:
+        return self._dialect.takes_ids
 
     @contextmanager
     def stream(self, *, replies_in_pieces: bool = False) -> Iterator[Stream[Any]]:
@@ -83,15 +88,18 @@ async def _handshake(stub: Any, target: Target) -> Connection:
     if "describe" in inputs:
         description = await _ask(stub, name, "describe", "description", _HANDSHAKE_SECONDS)
         announced = msgspec.json.decode(description, type=Announcement)
-        identity, num_gpus = announced.identity, announced.num_gpus
+        identity, num_gpus, unsupported = announced.identity, announced.num_gpus, announced.unsupported
         tokenizer = Tokenizer(announced.tokenizer, min(announced.max_model_len, target.max_model_len or sys.maxsize))
     elif target.tokenizer:
-        identity, num_gpus = ModelIdentity(name), 0
+        identity, num_gpus, unsupported = ModelIdentity(name), 0, ()
         tokenizer = Tokenizer(target.tokenizer, target.max_model_len or target.tokenizer.context_length)
     else:
         raise UsageError(f"the server at {target.url} does not announce its tokenizer: give --tokenizer")
     dialect = VllmDialect(name, inputs, tokenizer)
-    return Connection(target.url, identity, tokenizer, num_gpus, "report_progress" in inputs, name, stub, dialect)
+    unsupported += dialect.unsupported
+    return Connection(
+        target.url, identity, tokenizer, num_gpus, unsupported, "report_progress" in inputs, name, stub, dialect
+    )
 
 
 async def _choose_model(stub: Any, target: Target) -> str:

@@ -14,5 +14,11 @@ class Decoder(Protocol):
 
 
 class Dialect(Protocol):
+    takes_ids: bool
+
+    @property
+    def unsupported(self) -> tuple[str, ...]:
+        """The sampling settings that it cannot carry."""
+
     def encode(self, request_id: str, request: Request, *, stream: bool) -> tuple[Any, Decoder]:
         """The `ModelInferRequest`, and a decoder for its replies."""

@@ -71,7 +71,8 @@ class Stream(Generic[Tag]):
             pieces.append(piece)
             if reply.is_final:
                 text, tokens = "".join(each.text for each in pieces), sum(each.output_tokens for each in pieces)
-                return tag, Output(text, piece.finish_reason, piece.input_tokens, tokens)
+                logprobs = [token for each in pieces for token in each.logprobs or ()] or None
+                return tag, Output(text, piece.finish_reason, piece.input_tokens, tokens, logprobs)
 
     def cancel(self) -> None:
         self._call.cancel()

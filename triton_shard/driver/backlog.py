@@ -1,6 +1,7 @@
 """The shards that a worker holds. All work on their files happens here, on threads, and outlasts any one server."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -9,14 +10,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
-from triton_shard.driver.open_shard import OpenShard, PendingRow
+from triton_shard.driver.open_shard import OpenShard, PendingRow, Sink
 from triton_shard.driver.shard_queue import ShardQueue
 from triton_shard.errors import ShardError
 from triton_shard.files import is_disk_full
+from triton_shard.job.claims import Claim
 from triton_shard.job.events import WorkerLog
 from triton_shard.job.fingerprint import delete_input
 from triton_shard.job.leases import LeaseLost, Membership
-from triton_shard.job.result import Result
+from triton_shard.shards.source import ReadOptions
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +37,21 @@ class Backlog(ExitStack):
         queue: ShardQueue,
         membership: Membership,
         worker_log: WorkerLog,
-        on_save: Callable[[], None],
         *,
+        open_sink: Callable[[Claim], Sink],
+        read_options: Callable[[], ReadOptions],
+        on_save: Callable[..., None],
         deletes_input: bool,
+        row_limit: int | None,
     ) -> None:
         super().__init__()
         self.unsent: deque[PendingRow] = deque()
         self.queue = queue
         self._membership = membership
         self._log = worker_log
+        self._open_sink = open_sink
+        self._read_options = read_options
+        self._rows_allowed = math.inf if row_limit is None else row_limit
         self._on_save = on_save
         self._deletes_input = deletes_input
         self._open: set[OpenShard] = set()
@@ -56,10 +64,6 @@ class Backlog(ExitStack):
         self._reader, self._hasher, self._closer, self._saver = (ThreadPoolExecutor(size) for size in (1, 2, 2, 1))
         self._saver.submit(self._keeping_errors, self._save_regularly)
         self.push(self._stop)
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._open
 
     @property
     def awaits_publishing(self) -> bool:
@@ -79,19 +83,20 @@ class Backlog(ExitStack):
         if self._error:
             raise self._error
 
+    def check_lease(self) -> None:
+        self._membership.check()
+
     def read_more(self) -> Future[bool]:
         """Adds to `unsent`, claiming a shard if need be. False means that there is nothing to read for now."""
         return self._reader.submit(self._keeping_errors, self._read_more)
 
-    def record(self, pending: PendingRow, result: Result) -> None:
-        source = pending.source
-        source.journal.append(result, also=self._log.totals)
+    def rows_finished(self, source: OpenShard, rows: int, size: int) -> None:
+        """Their results are in the shard's sink."""
         self._log.row_finished()
-        if source.journal.has_row(pending.index):
-            source.bytes_recorded += pending.row.size
-            self._log.bytes_done += pending.row.size
-            source.rows_recorded += 1
-            self._close_if_ended(source)
+        self._log.bytes_done += size
+        source.bytes_recorded += size
+        source.rows_recorded += rows
+        self._close_if_ended(source)
 
     def wait_for_closings(self) -> None:
         while closings := list(self._closings.values()):
@@ -111,15 +116,20 @@ class Backlog(ExitStack):
         if self._reading is None:
             if len(closings := list(self._closings.values())) > _MOST_UNPUBLISHED:
                 closings[0].result()
-            if (source := self.queue.claim_next()) is None:
+            if self._rows_allowed <= 0 or (source := self.queue.claim_next(self._open_sink)) is None:
                 return False
             self._open.add(source)
             self._log.add("shard_claimed", source.shard.name)
-            self._reading = source, source.rows(self._hasher)
+            self._reading = source, source.rows(self._read_options(), self._hasher)
         source, rows = self._reading
         skipped, size = source.bytes_skipped, 0
         try:
             for scanned, pending in enumerate(rows):
+                if self._rows_allowed <= 0:
+                    source.rows_handed_out -= bool(pending)
+                    source.is_cut_by_limit = True
+                    break
+                self._rows_allowed -= 1
                 if pending:
                     self.unsent.append(pending)
                     size += pending.row.size
@@ -144,13 +154,17 @@ class Backlog(ExitStack):
     def _close(self, source: OpenShard) -> None:
         try:
             self._log.flush(durable=False)  # No result is ever without the time that it took.
+            if source.is_cut_by_limit:
+                source.give_up(None)
+                self._open.remove(source)
+                return
             if source.failure is None:
                 self._publish(source)
             if source.failure is not None:
                 log.warning("The shard %s failed: %s", source.shard.name, source.failure)
-                source.fail(source.failure)
+                source.give_up(source.failure)
                 self._log.bytes_to_do -= max(0, source.shard.size - source.bytes_skipped - source.bytes_recorded)
-            elif self._deletes_input and not source.journal.totals.rows_failed:
+            elif self._deletes_input and not source.sink.totals.rows_failed:
                 delete_input(source.shard, source.claim.paths)
             self._log.add("shard_failed" if source.failure else "shard_finished", source.shard.name, source.failure)
             self._open.remove(source)
@@ -179,7 +193,7 @@ class Backlog(ExitStack):
         self._log.flush()
         for source in self.open_shards():
             source.save()
-        self._on_save()
+        self._on_save(is_idle=not self._open)
 
     def _stop(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._lock:

@@ -10,16 +10,19 @@ from typing import Any
 
 import msgspec
 
+from triton_shard.driver.job_identity import JobIdentity
 from triton_shard.driver.job_inputs import JobInputs
-from triton_shard.driver.replica import check_can_serve
+from triton_shard.driver.prompts import read_options
+from triton_shard.driver.task import Task
 from triton_shard.driver.worker import Worker
 from triton_shard.errors import NotFinishedError, UsageError, some_of
 from triton_shard.files import naming_a_full_disk
 from triton_shard.job import prepare
 from triton_shard.job.events import WorkerLog
 from triton_shard.job.folder import JobFolder
-from triton_shard.job.leases import alone
+from triton_shard.job.leases import alone, new_worker_name
 from triton_shard.job.manifest import check_model, raise_lengths, read_manifest, settle_settings
+from triton_shard.job.merge import write_trial
 from triton_shard.job.stats import figures, job_stats, write_stats
 from triton_shard.job.survey import read_statuses
 from triton_shard.settings import Settings, flag_name
@@ -41,21 +44,25 @@ def run_job(
     on_progress: Callable[[WorkerLog], None] = lambda _: None,
     clock: Callable[[], float] = time.monotonic,
 ) -> JobReport:
-    """Returns once every row has a result. Whatever it raises, the rows finished so far are kept for the next run."""
+    """Returns once every row, up to any limit, has a result. Whatever it raises, finished rows are kept."""
     job = JobInputs(inputs, output, settings.job)
     folder = job.folder
     read_manifest(folder)  # Someone else's job.json is refused before anything is written beside it.
-    worker = Worker(job, settings, on_progress, clock)
+    read_options(settings)  # So is a bad template.
+    name = new_worker_name()
+    worker_log, identity = WorkerLog(name, folder.event_log(name), clock), JobIdentity(folder, settings)
+    task = _new_task(identity, worker_log)
+    worker = Worker(job, identity, task, worker_log, on_progress)
     with naming_a_full_disk(folder.root), ExitStack() as stack:
         if settings.job.health_port:
             from triton_shard.driver.health import health_endpoint
 
             address = settings.job.health_host, settings.job.health_port
-            stack.enter_context(health_endpoint(*address, worker.log, worker.is_live))
+            stack.enter_context(health_endpoint(*address, worker_log, worker.is_live))
         folder.create()
         if steps := [flag_name(name) for name, asked in msgspec.structs.asdict(settings.redo).items() if asked]:
             with alone(folder, steps[0]):
-                _prepare(job, settings)
+                _prepare(job, settings, task)
                 worker.join()
         try:
             worker.run()
@@ -63,16 +70,30 @@ def run_job(
             if not settings.job.watch or not job_stats(folder)["complete"]:
                 raise
         job.check_nothing_was_refused()
-        _check_finished(folder, {shard.name for shard in job.find()})
-        this_run = figures(worker.log.totals, [worker.log.snapshot("ended")]) if worker.log.server_starts else None
+        _check_finished(folder, {shard.name for shard in job.find()}, is_trial=bool(settings.job.limit))
+        this_run = figures(worker_log.totals, [worker_log.snapshot("ended")]) if worker_log.server_starts else None
+        if settings.job.limit and not (stats := job_stats(folder))["complete"]:
+            write_trial(folder, settings.job.limit)
+            return JobReport(folder, stats, this_run)
+        folder.trial.unlink(missing_ok=True)
         return JobReport(folder, write_stats(folder), this_run)
 
 
-def _prepare(job: JobInputs, settings: Settings) -> None:
+def _new_task(job: JobIdentity, worker_log: WorkerLog) -> Task:
+    if job.given.task == "tokenize":
+        from triton_shard.driver.tokenize_task import TokenizeTask
+
+        return TokenizeTask(job, worker_log)
+    from triton_shard.driver.generate_task import GenerateTask
+
+    return GenerateTask(job, worker_log)
+
+
+def _prepare(job: JobInputs, settings: Settings, task: Task) -> None:
     """All that can be refused is, before anything is discarded."""
     folder, redo = job.folder, settings.redo
     if redo.overwrite:
-        check_can_serve(settings)
+        task.identify(settings)
         return prepare.overwrite(folder)
     reasons = ["error"] * redo.retry_failed + ["length"] * redo.retry_length
     if not (manifest := read_manifest(folder)):
@@ -81,7 +102,7 @@ def _prepare(job: JobInputs, settings: Settings) -> None:
     else:
         raised = raise_lengths(manifest, settings) if reasons else manifest
         settled = settle_settings(folder, raised, settings)
-        check_model(folder, manifest, check_can_serve(settled))
+        check_model(folder, manifest, task.identify(settled))
     if redo.redo_changed:
         prepare.redo_changed(folder, job.at_start)
     if redo.drop_missing:
@@ -92,10 +113,10 @@ def _prepare(job: JobInputs, settings: Settings) -> None:
     return None
 
 
-def _check_finished(folder: JobFolder, present: set[str]) -> None:
+def _check_finished(folder: JobFolder, present: set[str], *, is_trial: bool) -> None:
     statuses = read_statuses(folder)
     unfinished = {name: status for name, status in statuses.items() if status.state != "finished"}
-    if not unfinished:
+    if not unfinished or (is_trial and all(status.state != "failed" for status in unfinished.values())):
         return
     failed = [f"\n  {name}: {status.last_error}" for name, status in unfinished.items() if status.state == "failed"]
     missing = [name for name in unfinished if name not in present]

@@ -30,8 +30,10 @@ class JobInputs:
         self.at_start = self.find(may_be_gone=settings.delete_input and self.folder.exists())
         if not self.at_start and not settings.watch and not (settings.delete_input and self.folder.exists()):
             raise self._finder.nothing_found()
-        if self.folder.stats.exists() and not self.folder.manifest.exists():
-            raise UsageError(f"{self.folder.stats} is not a job's, and would be replaced: use another -o")
+        if (
+            theirs := next(filter(Path.exists, (self.folder.stats, self.folder.trial)), None)
+        ) and not self.folder.manifest.exists():
+            raise UsageError(f"{theirs} is not a job's, and would be replaced: use another -o")
         self._check_layout(self.at_start, [])
 
     def find(self, *, may_be_gone: bool = True) -> list[Shard]:
@@ -79,17 +81,18 @@ class JobInputs:
         folder = self.folder
         own = [folder.results.resolve(), folder.shard_states.parent.resolve(), folder.event_log("").parent.resolve()]
         homes = {parent: parent.resolve() for parent in {shard.path.parent for shard in shards}}
-        writers = {folder.shard(name).result: name for name in enrolled}
+        writers = {folder.shard(name).result(".jsonl"): name for name in enrolled}
         for shard in shards:
             real = shard.path.resolve() if shard.path.is_symlink() else homes[shard.path.parent]
             if any(map(real.is_relative_to, own)):
                 raise UsageError(f"{shard.path} is in a folder that this very job writes: use another -o")
             paths = folder.shard(shard.name)
-            if (other := writers.setdefault(paths.result, shard.name)) != shard.name:
-                raise UsageError(f"{other} and {shard.name} would both be written to {paths.result}: rename one")
-            # In this order, since a worker writes a shard's status before its result.
-            if paths.result.exists() and not paths.status.exists():
-                raise UsageError(f"{paths.result} was not written by this job, and would be replaced: use another -o")
+            if (other := writers.setdefault(result := paths.result(".jsonl"), shard.name)) != shard.name:
+                raise UsageError(f"{other} and {shard.name} would both be written to {result}: rename one")
+            if not paths.status.exists() and (theirs := next(filter(Path.exists, paths.possible_outputs()), None)):
+                if paths.status.exists():  # A worker has come and gone meanwhile.
+                    continue
+                raise UsageError(f"{theirs} was not written by this job, and would be replaced: use another -o")
 
 
 def _default_output(inputs: Sequence[str]) -> Path:

@@ -6,21 +6,38 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from triton_shard.errors import ShardError
 from triton_shard.job.claims import Claim
 from triton_shard.job.fingerprint import ChangedError, has_changed, stamp_of, take_fingerprint
-from triton_shard.job.journal import Journal
+from triton_shard.job.result import Totals
 from triton_shard.job.shard_status import ShardStatus
 from triton_shard.shards.discovery import Shard
 from triton_shard.shards.row import Row
+from triton_shard.shards.source import ReadOptions
 
 _READ_TRIES = 3
 _FIRST_WAIT_SECONDS = 0.5
 _SLURM_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
+
+
+class Sink(Protocol):
+    """Gathers a shard's results."""
+
+    totals: Totals
+
+    def has_row(self, row: int) -> bool: ...
+    def flush(self) -> None: ...
+    def is_complete(self, rows: int) -> bool: ...
+
+    def discard(self) -> None:
+        """Forgets this attempt's results."""
+
+    def publish(self) -> str:
+        """Writes the result file, and returns its suffix."""
 
 
 class PendingRow(NamedTuple):
@@ -32,10 +49,10 @@ class PendingRow(NamedTuple):
 class OpenShard:
     """One thread reads it, one records its results, and others save and close it."""
 
-    def __init__(self, shard: Shard, claim: Claim, status: ShardStatus, worker: str) -> None:
+    def __init__(self, shard: Shard, claim: Claim, status: ShardStatus, worker: str, sink: Sink) -> None:
         self.shard = shard
         self.claim = claim
-        self.journal = Journal(claim.paths.journals(), claim.journal)
+        self.sink = sink
         self.status = ShardStatus(
             "running",
             attempts=status.attempts + 1,
@@ -45,7 +62,7 @@ class OpenShard:
             last_error=status.last_error,
         )
         self.failure: str | None = None
-        self.is_read = False
+        self.is_read = self.is_cut_by_limit = False
         self.rows_read = self.rows_handed_out = self.rows_recorded = 0
         self.bytes_skipped = self.bytes_recorded = 0
         self._fingerprinted: Future[None] = Future()
@@ -53,7 +70,7 @@ class OpenShard:
         self._closed = False
         self._lock = threading.Lock()
 
-    def rows(self, hasher: Executor) -> Iterator[PendingRow | None]:
+    def rows(self, options: ReadOptions, hasher: Executor) -> Iterator[PendingRow | None]:
         """The rows that have no result yet, and None for each that has. A reading error that persists is raised."""
         failures, started = 0, False
         while True:
@@ -61,7 +78,7 @@ class OpenShard:
                 if not started:
                     self._start(hasher)
                     started = True
-                for index, row in enumerate(self.shard.rows()):
+                for index, row in enumerate(self.shard.rows(options)):
                     if index == self.rows_read:  # After an error, the rows before it are passed over.
                         self.rows_read, failures = index + 1, 0
                         yield self._pending(index, row)
@@ -80,32 +97,33 @@ class OpenShard:
                 self._save()
 
     def publish(self) -> None:
-        """Merge the journals into the result file."""
+        """Write the result file, checked to have no gap."""
         self._fingerprinted.result()
         with self._lock:
             self._check_unchanged()
             with self.claim.fenced():
-                self.journal.flush()
-            if not self.journal.is_complete(self.rows_read):
+                self.sink.flush()
+            if not self.sink.is_complete(self.rows_read):
                 raise ShardError(f"{self.shard.path} has {self.rows_read:,} rows, which its journals do not match")
-            self.claim.write(self.claim.paths.result, (result.line for result in self.journal.results()))
+            self.status.result_suffix = self.sink.publish()
             self.status.state = "finished"
             self.claim.write_status(self._current_status())
             self._closed = True
             self.claim.dissolve()
 
-    def fail(self, cause: str) -> None:
-        """Give the shard up. Its finished rows are kept for a later attempt."""
+    def give_up(self, cause: str | None) -> None:
+        """As failed, if there is a `cause`. Its finished rows are kept for a later attempt."""
         if self.rows_handed_out:
             self._fingerprinted.exception()
         with self._lock:
-            self.status.state, self.status.last_error = "failed", cause
+            self.status.state = "failed" if cause else "pending"
+            self.status.last_error = cause or self.status.last_error
             self._save()
             self._closed = True
             self.claim.release()
 
     def _start(self, hasher: Executor) -> None:
-        if not self.journal.totals.samples_processed:
+        if not self.sink.totals.samples_processed:
             # Beside the reading, so that the engine does not wait for a large shard to be hashed.
             self._fingerprinted = hasher.submit(take_fingerprint, self.shard, self.claim, stamp_of(self.shard))
         elif has_changed(self.shard, self.claim.paths):
@@ -116,7 +134,7 @@ class OpenShard:
     def _pending(self, index: int, row: Row) -> PendingRow | None:
         if self._fingerprinted.done():
             self._fingerprinted.result()
-        if self.journal.has_row(index):
+        if self.sink.has_row(index):
             self.bytes_skipped += row.size
             return None
         self.rows_handed_out += 1
@@ -127,7 +145,7 @@ class OpenShard:
             # This attempt's rows may be from either version, and must not come back if the old one does.
             self._fingerprinted = Future()
             self._fingerprinted.set_exception(ChangedError(self.shard))
-            self.claim.journal.unlink(missing_ok=True)
+            self.sink.discard()
             raise ChangedError(self.shard)
 
     def _save(self) -> None:
@@ -135,11 +153,11 @@ class OpenShard:
         # No result is kept before it is known what input it came from.
         if self._fingerprinted.done() and not self._fingerprinted.cancelled() and not self._fingerprinted.exception():
             with self.claim.fenced():
-                self.journal.flush()
+                self.sink.flush()
         if status != self._saved:
             self.claim.write_status(status)
             self._saved = status
 
     def _current_status(self) -> ShardStatus:
-        totals = msgspec.structs.replace(self.journal.totals)
+        totals = msgspec.structs.replace(self.sink.totals)
         return msgspec.structs.replace(self.status, totals=totals, bytes_done=self.bytes_skipped + self.bytes_recorded)

@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-import logging
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import msgspec
@@ -13,25 +12,24 @@ from triton_shard.client.connection import Connection
 from triton_shard.client.streams import Stream
 from triton_shard.driver.backlog import Backlog
 from triton_shard.driver.open_shard import PendingRow
-from triton_shard.driver.prompts import RequestMaker
 from triton_shard.driver.replica import first_to_end
+from triton_shard.driver.requests import RequestMaker
+from triton_shard.driver.row_failures import RowFailures
 from triton_shard.driver.stall import watch_for_stall
 from triton_shard.driver.suspects import Sample, Suspects
-from triton_shard.errors import ErrorCode, NotFinishedError, RowError, ServerError, StallError
+from triton_shard.errors import ErrorCode, RowError, ServerError, StallError
 from triton_shard.job.events import WorkerLog
 from triton_shard.job.folder import JobFolder
-from triton_shard.job.result import Totals, make_result, sample_seed
+from triton_shard.job.journal import Journal
+from triton_shard.job.result import Origin, Totals, make_result, sample_seed
 from triton_shard.job.roster import read_roster
 from triton_shard.job.saved_results import saved_lines
 from triton_shard.messages import Output, Request
 from triton_shard.settings import Settings
-
-log = logging.getLogger(__name__)
+from triton_shard.text.constraints import check_output
 
 _POLL_SECONDS = 0.25
 _ROWS_BETWEEN_YIELDS = 64  # Rows that are refused never wait, and would starve the other tasks.
-_LOGGED_ROW_ERRORS = 5
-_HOPELESS_AFTER_ROWS = 200
 _CONTROL_TOKENS = 8
 
 
@@ -47,26 +45,21 @@ class Pipeline:
         self._in_flight: dict[Sample, None] = {}
         self._control: Request | None = None  # A request of this job that is known to work.
         self._streams_everything = self._reports_progress = False
-        self._rows_taken = 0
-        # A rerun of a job that stopped as hopeless looks further, in case the good rows come later.
-        has_worked = earlier.rows_processed > earlier.rows_failed
-        self._hopeless_after = None if has_worked else max(_HOPELESS_AFTER_ROWS, 10 * earlier.rows_failed)
+        self._row_failures = RowFailures(earlier)
 
     @property
-    def has_work(self) -> bool:
-        return bool(self._backlog.unsent or self._suspects)
+    def has_unfinished_rows(self) -> bool:
+        return bool(self._suspects)
 
-    async def run(self, connection: Connection, settings: Settings, on_idle: Callable[[], None]) -> None:
+    async def run(self, connection: Connection, settings: Settings, requests: RequestMaker) -> None:
         """Returns when there is nothing more to claim, unless it is to watch for more."""
         self._settings = settings
-        self._requests = RequestMaker(settings, connection.tokenizer)
+        self._requests = requests
         self._answered = asyncio.Event()
         self._reports_progress = connection.reports_progress
-        if self._log.server_starts == 1:
-            log.info(self._requests.describe())
         with connection.stream(replies_in_pieces=self._streams_everything) as stream:
             stall = watch_for_stall(connection, stream, settings.job.stall_timeout)
-            await first_to_end(self._feed(stream, on_idle), self._collect(stream), self._watch_backlog(), stall)
+            await first_to_end(self._feed(stream), self._collect(stream), self._watch_backlog(), stall)
 
     def server_failed(self, error: ServerError) -> None:
         caught, self._in_flight = list(self._in_flight), {}
@@ -79,12 +72,12 @@ class Pipeline:
         for source in self._backlog.open_shards():
             source.status.last_error = str(error)
 
-    async def _feed(self, stream: Stream[Sample | None], on_idle: Callable[[], None]) -> None:
+    async def _feed(self, stream: Stream[Sample | None]) -> None:
         backlog, suspects, job = self._backlog, self._suspects, self._settings.job
         await self._hold_trials(stream)
         while True:
             # Where every row so far has failed, those in flight decide whether to go on.
-            on_probation = self._hopeless_after is not None and self._rows_taken >= self._hopeless_after
+            on_probation = self._row_failures.is_hopeless
             if len(self._in_flight) >= job.concurrency:
                 await self._next_answer()
             elif suspects.to_resend:
@@ -93,9 +86,9 @@ class Pipeline:
                 await self._next_answer()
             elif backlog.unsent:
                 if on_probation:
-                    raise self._hopeless()
+                    raise self._row_failures.giving_up()
                 self._take(backlog.unsent.popleft())
-                if self._rows_taken % _ROWS_BETWEEN_YIELDS == 0:
+                if self._row_failures.rows_taken % _ROWS_BETWEEN_YIELDS == 0:
                     await asyncio.sleep(0)
             elif await asyncio.shield(asyncio.wrap_future(backlog.read_more())):
                 continue
@@ -105,7 +98,6 @@ class Pipeline:
                 self._record_blamed()
                 if not job.watch:
                     return
-                await asyncio.to_thread(on_idle)
                 await asyncio.sleep(_POLL_SECONDS)
                 self._log.resume()
 
@@ -129,14 +121,25 @@ class Pipeline:
             self._record_blamed()
 
     def _take(self, pending: PendingRow) -> None:
-        self._rows_taken += 1
-        seed = sample_seed(self._settings.sampling.seed or 0, pending.source.shard.name, pending.index)
+        self._row_failures.rows_taken += 1
+        source, index, row = pending
+        seed_of = partial(sample_seed, self._settings.sampling.seed or 0, source.shard.name, index)
+        requests, failure = [], row.error
         try:
-            if pending.row.error:
-                raise pending.row.error
-            self._suspects.to_resend.append(Sample(pending, 0, 1, self._requests.make(pending.row.fields, seed)))
+            requests = [] if failure else self._requests.make(row.fields, seed_of)
         except RowError as error:
-            self._record(pending, 0, 1, seed, error)
+            failure = error
+        journal = _journal(pending)
+        samples = journal.samples_of(index) or len(requests) or self._requests.samples_of_failed(row.fields)
+        if requests and len(requests) != samples:  # Only if another engine refused it, and not all was saved.
+            failure = RowError(ErrorCode.INVALID_PARAMETER, "an earlier attempt refused this row (see --retry-failed)")
+        place = source.shard.locate(row, by_name=True)
+        origin = Origin(source.shard.name, index, place, row, self._requests.kept_input(row), samples)
+        for number in [number for number in range(samples) if not journal.has_sample(index, number)]:
+            if failure:
+                self._record(pending, origin, number, seed_of(number), None, failure)
+            else:
+                self._suspects.to_resend.append(Sample(pending, origin, number, requests[number]))
 
     def _send(self, stream: Stream[Sample | None], sample: Sample) -> None:
         self._in_flight[sample] = None
@@ -152,7 +155,7 @@ class Pipeline:
             self.failures = 0
             self._record_sample(sample, outcome)
             if isinstance(outcome, Output):
-                self._control, self._hopeless_after = sample.request, None
+                self._control = sample.request
                 self._record_blamed()
 
     def _record_blamed(self) -> None:
@@ -162,37 +165,48 @@ class Pipeline:
             self._record_sample(sample, RowError(ErrorCode.KILLED_SERVER, message))
 
     def _record_sample(self, sample: Sample, outcome: Output | RowError) -> None:
-        self._record(sample.pending, sample.number, sample.samples, sample.request.sampling.seed, outcome)
+        request = sample.request
+        output, error = (
+            (None, outcome) if isinstance(outcome, RowError) else (outcome, check_output(request.sampling, outcome))
+        )
+        self._record(
+            sample.pending, sample.origin, sample.number, request.sampling.seed, output, error, request.prompt.truncated
+        )
 
     def _record(
-        self, pending: PendingRow, sample: int, samples: int, seed: int | None, outcome: Output | RowError
+        self,
+        pending: PendingRow,
+        origin: Origin,
+        sample: int,
+        seed: int | None,
+        output: Output | None,
+        error: RowError | None,
+        truncated: bool = False,
     ) -> None:
-        shard, failed_before = pending.source.shard, self._log.totals.rows_failed
-        self._backlog.record(
-            pending, make_result(shard.name, pending.index, pending.row, sample, samples, seed, outcome)
-        )
-        if isinstance(outcome, RowError):
-            self._last_row_error = f"{shard.path}, line {pending.row.line}: {outcome}"
-            if failed_before < self._log.totals.rows_failed <= _LOGGED_ROW_ERRORS:
-                log.warning("%s", self._last_row_error)
-
-    def _hopeless(self) -> NotFinishedError:
-        return NotFinishedError(
-            f"stopped early, since all {self._rows_taken:,} rows so far have failed. The last: {self._last_row_error}\n"
-            "Correct the settings or the input and run with --overwrite, or run again as it is to look further."
-        )
+        if error:
+            self._row_failures.note(pending, error)
+        else:
+            self._row_failures.note_success()
+        journal = _journal(pending)
+        extras = {"truncated": truncated} if self._settings.prompt.truncate else {}
+        journal.append(make_result(origin, sample, seed, output, error, extras), also=self._log.totals)
+        is_whole = journal.has_row(pending.index)
+        self._backlog.rows_finished(pending.source, is_whole, pending.row.size * is_whole)
 
     def _earlier_success(self) -> Request | None:
         for name in read_roster(self._folder):
             for record in map(json.loads, saved_lines(self._folder.shard(name))):
                 if record["error"] is None:
                     with suppress(RowError):
-                        return self._requests.make(record["input"], record["seed"])
+                        return self._requests.make(record["input"], lambda _: 0)[0]
+                    break  # --keep-fields has dropped its prompt.
         return None
 
     def _plain_request(self) -> Request:
         sampling = self._settings.sampling
-        short = msgspec.structs.replace(sampling, max_tokens=min(_CONTROL_TOKENS, sampling.max_tokens), min_tokens=0)
+        short = msgspec.structs.replace(
+            sampling, max_tokens=min(_CONTROL_TOKENS, sampling.max_tokens), min_tokens=0, n=1
+        )
         return Request(self._requests.tokenizer.encode("Hello"), short)
 
     async def _next_answer(self) -> None:
@@ -207,3 +221,8 @@ class Pipeline:
         while True:
             self._backlog.check()
             await asyncio.sleep(_POLL_SECONDS)
+
+
+def _journal(pending: PendingRow) -> Journal:
+    assert isinstance(pending.source.sink, Journal)
+    return pending.source.sink

@@ -20,6 +20,7 @@ from triton_shard.server.launch import Server, launch
 from triton_shard.server.runtime import find_runtime
 from triton_shard.settings import DEFAULT_MODEL, RemoteSettings, ServerSettings, Settings
 from triton_shard.text.model_files import read_tokenizer_spec
+from triton_shard.text.tokenizer import Tokenizer
 from triton_shard.weights.cache import WeightsCache
 from triton_shard.weights.sources import Checkpoint, resolve_model, resolve_tokenizer, source_name
 
@@ -85,13 +86,28 @@ def identify_model(settings: ServerSettings) -> tuple[Checkpoint, ModelIdentity]
 def check_can_serve(settings: Settings) -> ModelIdentity:
     """Raises for all that can be found wrong without starting a server."""
     if settings.remote.url:
-
-        async def identify(connection: Connection) -> ModelIdentity:
-            return connection.identity
-
-        return Replica(_remote_target(settings), settings.server, None).run(identify)
+        return _greet(settings).identity
     find_runtime(settings.server.tritonserver)
     return identify_model(settings.server)[1]
+
+
+def find_tokenizer(settings: Settings) -> Tokenizer:
+    """With no server started, and no weights fetched from the Hub."""
+    if settings.remote.url:
+        return _greet(settings).tokenizer
+    if not (name := settings.remote.tokenizer or settings.server.model):
+        log.info("No --model given: using %s.", name := DEFAULT_MODEL)
+    spec = read_tokenizer_spec(resolve_tokenizer(name, WeightsCache(settings.server.weights_dir)))
+    return Tokenizer(spec, settings.server.max_model_len or spec.context_length)
+
+
+def _greet(settings: Settings) -> Connection:
+    """What the server at `--url` says of itself. The connection is closed."""
+
+    async def itself(connection: Connection) -> Connection:
+        return connection
+
+    return Replica(_remote_target(settings), settings.server, None).run(itself)
 
 
 @contextmanager

@@ -3,9 +3,9 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from triton_shard.driver.open_shard import OpenShard
+from triton_shard.driver.open_shard import OpenShard, Sink
 from triton_shard.driver.watch import Watcher
 from triton_shard.job.claims import Claim
 from triton_shard.job.events import WorkerLog
@@ -39,7 +39,7 @@ class ShardQueue:
                 self._untried.append((shard, status.attempts if status.state == "failed" else -1))
                 self._log.bytes_to_do += shard.size
 
-    def claim_next(self) -> OpenShard | None:
+    def claim_next(self, open_sink: Callable[[Claim], Sink]) -> OpenShard | None:
         if not self._untried and self._watcher:
             self.add(self._watcher.arrivals())
         if not self._untried and time.monotonic() - self._last_sweep >= _SECONDS_BETWEEN_SWEEPS:
@@ -48,12 +48,12 @@ class ShardQueue:
         while self._untried:
             self._last_sweep = time.monotonic()
             shard, attempts = self._untried.popleft()
-            if opened := self._try(shard, attempts):
+            if opened := self._try(shard, attempts, open_sink):
                 return opened
             self._log.bytes_to_do -= shard.size
         return None
 
-    def _try(self, shard: Shard, attempts: int) -> OpenShard | None:
+    def _try(self, shard: Shard, attempts: int, open_sink: Callable[[Claim], Sink]) -> OpenShard | None:
         def is_over(status: ShardStatus) -> bool:
             """A shard that had failed before we came gets another attempt. One that has failed since does not."""
             return status.state == "finished" or (status.state == "failed" and status.attempts != attempts)
@@ -70,6 +70,6 @@ class ShardQueue:
             claim.dissolve() if status.state == "finished" else claim.release()
             return None
         with claim.fenced():
-            opened = OpenShard(shard, claim, status, membership.name)
+            opened = OpenShard(shard, claim, status, membership.name, open_sink(claim))
         opened.save()
         return opened

@@ -2,17 +2,21 @@
 
 from collections.abc import AsyncGenerator
 
+import msgspec
+
 from triton_shard.client.connection import Connection
-from triton_shard.driver.prompts import RequestMaker
+from triton_shard.driver.requests import RequestMaker
 from triton_shard.errors import RowError
 from triton_shard.messages import Output
 from triton_shard.settings import Settings
+from triton_shard.text.constraints import check_output
 
 
 async def stream_prompt(connection: Connection, settings: Settings, prompt: str) -> AsyncGenerator[Output, None]:
     """Closing the iterator early cancels the request."""
-    maker = RequestMaker(settings, connection.tokenizer)
-    request = maker.make({"prompt": prompt}, settings.sampling.seed)
+    maker = RequestMaker(settings, connection.tokenizer, connection.unsupported)
+    [request] = maker.make({"prompt": prompt}, lambda _: settings.sampling.seed)
+    text = ""
     with connection.stream() as stream:
         stream.send(None, request, in_pieces=True)
         while True:
@@ -20,5 +24,8 @@ async def stream_prompt(connection: Connection, settings: Settings, prompt: str)
             if isinstance(piece, RowError):
                 raise piece
             yield piece
+            text += piece.text
             if piece.finish_reason:
+                if error := check_output(request.sampling, msgspec.structs.replace(piece, text=text)):
+                    raise error
                 return

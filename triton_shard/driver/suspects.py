@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from triton_shard.driver.open_shard import PendingRow
+from triton_shard.job.result import Origin
 from triton_shard.messages import Request
 
 _FAILURES_BEFORE_TRIAL = 2
@@ -20,8 +21,8 @@ _KILLS_TO_BLAME = 2  # One could be chance.
 @dataclass(eq=False, slots=True)
 class Sample:
     pending: PendingRow
+    origin: Origin
     number: int
-    samples: int
     request: Request
     failures_seen: int = 0
     kills: int = 0

@@ -93,6 +93,7 @@ class HostLoop:
 
     def _admit(self, call: Call) -> None:
         try:
+            call.sampling.refuse(self._engine.unsupported)
             prompt_ids = self._tokenizer.encode(call.prompt).ids if isinstance(call.prompt, str) else call.prompt
             sampling = self._tokenizer.fit(len(prompt_ids), call.sampling)
             self._check_in_vocabulary(prompt_ids, ErrorCode.INVALID_PROMPT, "the prompt")
@@ -112,11 +113,15 @@ class HostLoop:
             raise RowError(code, f"{what} holds a token id outside the model's vocabulary of {size:,}")
 
     def _step(self) -> None:
-        for request_id, token_ids in list(self._engine.step()):
+        for request_id, token_ids, logprobs, refusal in list(self._engine.step()):
             self.progress += 1
-            if not token_ids or not (running := self._running.get(request_id)):
+            if not (token_ids or refusal) or not (running := self._running.get(request_id)):
                 continue
-            running.completion.feed(token_ids)
+            if refusal:
+                self._release(request_id)
+                running.call.fail(refusal.to_wire())
+                continue
+            running.completion.feed(token_ids, logprobs)
             finished = running.completion.finish_reason is not None
             if finished:
                 self._release(request_id)

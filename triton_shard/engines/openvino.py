@@ -1,7 +1,10 @@
 """The CPU engine: OpenVINO GenAI's continuous batching with prefix caching."""
 
 import itertools
+import json
 import random
+import re
+import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,11 +15,15 @@ import openvino
 import openvino_genai as genai
 
 from triton_shard.engines.openvino_pipeline import blocks_for, build_pipeline
+from triton_shard.engines.protocol import Advance
+from triton_shard.errors import ErrorCode, RowError
 from triton_shard.messages import HostedModel
 from triton_shard.settings import Sampling
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5  # As in vLLM: dividing logits by less overflows.
 _LEAST_TOP_P = 1e-30  # The pipeline keeps it in float32, and fails if it rounds to 0.
+_MOST_MIN_P = 1 - 1e-6  # Or if this rounds to 1.
+_SAMPLER_SECONDS = 0.5  # A step that fails does not wait for its sampling threads.
 
 
 @dataclass(slots=True)
@@ -24,9 +31,12 @@ class _Sequence:
     prompt_ids: Sequence[int]
     sampling: Sampling
     stop_ids: frozenset[int]
+    grammar: tuple[str, str] | None  # The name of a `StructuredOutputConfig` argument, and its value.
+    seed: int
     generated: list[int] = field(default_factory=list)
     handle: Any = None
     prefilled: bool = False
+    replayed: int = 0  # Of `generated`, since it was last admitted.
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.generated)
@@ -40,6 +50,8 @@ class OpenVinoEngine:
     """
 
     num_gpus = 0
+    # OpenVINO adds these to a negative logit instead of subtracting them, which rewards the repeats.
+    unsupported = ("presence_penalty", "frequency_penalty")
 
     def __init__(self, model: HostedModel) -> None:
         self._pipeline = build_pipeline(model)
@@ -49,33 +61,65 @@ class OpenVinoEngine:
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Sequence] = {}
         self._pipeline_ids = itertools.count()
+        self._grammars: dict[int, str | None] = {}  # By hash: why the pipeline refused one, or None if it took it.
+        self._on_trial: int | None = None  # The one running request whose grammar is new.
 
     def add(self, request_id: int, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]) -> None:
-        self._waiting[request_id] = _Sequence(prompt_ids, sampling, stop_ids)
+        seed = random.getrandbits(32) if sampling.seed is None else sampling.seed
+        self._waiting[request_id] = _Sequence(prompt_ids, sampling, stop_ids, _grammar(sampling), seed)
 
     def abort(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
         if sequence := self._running.pop(request_id, None):
             sequence.handle.cancel()
 
-    def step(self) -> Iterator[tuple[int, Sequence[int]]]:
-        self._admit()
-        self._batcher.step()
+    def step(self) -> Iterator[Advance]:
+        yield from self._admit()
+        try:
+            self._batcher.step()
+        except RuntimeError as error:
+            if self._on_trial not in self._running or "xgrammar" not in str(error):
+                raise
+            self._refuse_grammar(self._running[self._on_trial], error)
+            return
         for request_id, sequence in list(self._running.items()):
             while sequence.handle.can_read():
                 for output in sequence.handle.read().values():
-                    token_ids = output.generated_ids
-                    sequence.generated += token_ids
-                    sequence.prefilled = True
-                    yield request_id, token_ids
+                    yield self._advance(request_id, sequence, output)
             if sequence.handle.get_status() == genai.GenerationStatus.IGNORED:
                 # When the cache is too full to schedule anything, the pipeline drops all that it holds.
-                self._waiting[request_id] = self._running.pop(request_id)
-                self._waiting.move_to_end(request_id, last=False)
+                self._requeue(request_id)
             elif not sequence.prefilled:
-                yield request_id, ()  # A long prompt takes many steps, and is not a stall.
+                yield Advance(request_id)
 
-    def _admit(self) -> None:
+    def _advance(self, request_id: int, sequence: _Sequence, output: Any) -> Advance:
+        token_ids, sequence.prefilled = output.generated_ids, True
+        repeats = 0
+        if sequence.grammar:
+            self._grammars[hash(sequence.grammar)] = None
+            known = sequence.generated[sequence.replayed : sequence.replayed + len(token_ids)]
+            if token_ids[: (repeats := len(known))] != known:
+                raise RuntimeError("a constrained request that had to start again came out differently")
+            sequence.replayed += len(token_ids)
+        sequence.generated += token_ids[repeats:]
+        return Advance(
+            request_id, token_ids[repeats:], output.generated_log_probs[repeats:] if sequence.sampling.logprobs else ()
+        )
+
+    def _requeue(self, request_id: int) -> None:
+        self._waiting[request_id] = self._running.pop(request_id)
+        self._waiting.move_to_end(request_id, last=False)
+
+    def _refuse_grammar(self, sequence: _Sequence, error: RuntimeError) -> None:
+        """The pipeline compiles a grammar inside a step, and fails every later step until it has been emptied."""
+        self._grammars[hash(sequence.grammar)] = re.sub(r"(?s).*\.(cc|h):\d+: ", "", str(error)).strip()
+        time.sleep(_SAMPLER_SECONDS)
+        for request_id in reversed(list(self._running)):
+            self._running[request_id].handle.cancel()
+            self._requeue(request_id)
+        self._batcher.step()
+
+    def _admit(self) -> Iterator[Advance]:
         if not self._waiting:
             return
         pipeline = self._pipeline
@@ -86,20 +130,35 @@ class OpenVinoEngine:
         used_blocks += len(self._running) + sum(map(blocks_for, prefilling))
         while self._waiting and step_tokens < pipeline.step_tokens:
             request_id, sequence = next(iter(self._waiting.items()))
+            if is_new := sequence.grammar and hash(sequence.grammar) not in self._grammars:
+                if (tried := self._running.get(self._on_trial)) and not tried.prefilled:  # type: ignore[arg-type]
+                    return
+            elif sequence.grammar and (cause := self._grammars[hash(sequence.grammar)]):
+                del self._waiting[request_id]
+                refusal = RowError(
+                    ErrorCode.INVALID_PARAMETER, f"the engine cannot follow this constraint: {cause:.300}"
+                )
+                yield Advance(request_id, refusal=refusal)
+                continue
             step_tokens += len(sequence)
             used_blocks += blocks_for(len(sequence)) + 1
             if self._running and used_blocks > pipeline.kv_blocks:
                 return
-            token_ids = openvino.Tensor(np.array([[*sequence.prompt_ids, *sequence.generated]], dtype=np.int64))
-            sequence.handle = self._batcher.add_request(next(self._pipeline_ids), token_ids, self._config(sequence))
-            sequence.prefilled = False
+            # A grammar starts from its beginning, so a constrained request has to make its tokens again.
+            kept = [] if sequence.grammar else sequence.generated
+            token_ids = openvino.Tensor(np.array([[*sequence.prompt_ids, *kept]], dtype=np.int64))
+            config = self._config(sequence, len(kept))
+            sequence.handle = self._batcher.add_request(next(self._pipeline_ids), token_ids, config)
+            sequence.prefilled, sequence.replayed = False, 0
             self._running[request_id] = self._waiting.pop(request_id)
+            self._on_trial = request_id if is_new else self._on_trial
 
-    def _config(self, sequence: _Sequence) -> Any:
-        sampling, done = sequence.sampling, len(sequence.generated)
+    def _config(self, sequence: _Sequence, done: int) -> Any:
+        sampling = sequence.sampling
         config = genai.GenerationConfig()
         config.max_new_tokens = sampling.max_tokens - done
         config.min_new_tokens = max(0, sampling.min_tokens - done)
+        config.logprobs = int(sampling.logprobs)
         config.repetition_penalty = sampling.repetition_penalty
         if stop_ids := {stop_id for stop_id in sequence.stop_ids if stop_id < self.vocab_size}:
             config.stop_token_ids = stop_ids
@@ -112,5 +171,16 @@ class OpenVinoEngine:
             config.top_p = max(sampling.top_p, _LEAST_TOP_P)
             if 0 < sampling.top_k < self.vocab_size:
                 config.top_k = sampling.top_k
-            config.rng_seed = random.getrandbits(32) if sampling.seed is None else sampling.seed + done
+            config.min_p = min(sampling.min_p, _MOST_MIN_P)
+            config.rng_seed = sequence.seed + done
+        if sequence.grammar:
+            config.structured_output_config = genai.StructuredOutputConfig(**dict([sequence.grammar]))
         return config
+
+
+def _grammar(sampling: Sampling) -> tuple[str, str] | None:
+    if sampling.choice:
+        return "grammar", "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in sampling.choice)
+    return (
+        None if sampling.json_schema is None else ("json_schema", json.dumps(sampling.json_schema, ensure_ascii=False))
+    )

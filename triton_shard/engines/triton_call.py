@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,6 @@ _VLLM_DEFAULTS = Sampling(max_tokens=16, temperature=1)
 _ACCEPTED_ONLY_AS = {
     "n": 1,
     "best_of": 1,
-    "min_p": 0,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
     "include_stop_str_in_output": False,
     "skip_special_tokens": True,
 }
@@ -30,6 +28,19 @@ _OPTIONAL_OUTPUTS = ("finish_reason", "cumulative_logprob", "logprobs", "num_inp
 
 def text_tensor(name: str, text: str | bytes) -> Any:
     return pb_utils.Tensor(name, np.array([text.encode() if isinstance(text, str) else text], dtype=object))
+
+
+def _constraint(structured_outputs: object) -> dict[str, Any]:
+    """NVIDIA's backend takes this as JSON text inside the JSON."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(structured_outputs) if isinstance(structured_outputs, str) else structured_outputs:
+            case None:
+                return {}
+            case {"json": schema, **rest} if not rest:
+                return {"json_schema": schema}
+            case {"choice": choice, **rest} if not rest:
+                return {"choice": choice}
+    raise RowError(ErrorCode.INVALID_PARAMETER, "structured_outputs must be an object with either `json` or `choice`")
 
 
 class TritonCall:
@@ -58,9 +69,11 @@ class TritonCall:
                 ErrorCode.INVALID_PARAMETER, "`exclude_input_in_output` cannot be false with `stream` or `input_ids`"
             )
         self._echo = str(self.prompt) if echo else ""
+        self._cumulative_logprob = 0.0 if self.sampling.logprobs else np.nan
         self._wanted = [name for name in _OPTIONAL_OUTPUTS if self.flag(f"return_{name}")]
 
     def send(self, output: Output) -> None:
+        self._cumulative_logprob += sum(each.logprob for each in output.logprobs or ())
         tensors = [text_tensor("text_output", self._echo + output.text)]
         tensors += [self._optional_output(name, output) for name in self._wanted]
         self.respond(tensors, final=output.finish_reason is not None)
@@ -93,16 +106,23 @@ class TritonCall:
             for name, neutral in _ACCEPTED_ONLY_AS.items():
                 if parameters.pop(name, None) not in (None, neutral):
                     raise RowError(ErrorCode.INVALID_PARAMETER, f"{name} can only be {json.dumps(neutral)} here")
+            if (alternatives := parameters.get("logprobs")) not in (None, 0):
+                raise RowError(ErrorCode.INVALID_PARAMETER, "logprobs can only be 0 here, for the token that was taken")
+            parameters["logprobs"] = alternatives is not None
+            parameters |= _constraint(parameters.pop("structured_outputs", None))
         return parameters
 
-    @staticmethod
-    def _optional_output(name: str, output: Output) -> Any:
+    def _optional_output(self, name: str, output: Output) -> Any:
         match name:
             case "finish_reason":
                 return text_tensor(name, str(output.finish_reason))
             case "logprobs":
-                return text_tensor(name, "null")
+                positions = [
+                    {each.id: {"logprob": each.logprob, "rank": None, "decoded_token": each.token}}
+                    for each in output.logprobs or ()
+                ]
+                return text_tensor(name, json.dumps(positions or None))
             case "cumulative_logprob":
-                return pb_utils.Tensor(name, np.array([np.nan], dtype=np.float32))
+                return pb_utils.Tensor(name, np.array([self._cumulative_logprob], dtype=np.float32))
         count = output.input_tokens if name == "num_input_tokens" else output.output_tokens
         return pb_utils.Tensor(name, np.array([count], dtype=np.uint32))

@@ -24,7 +24,9 @@ class TritonPythonModel:
         model = msgspec.json.decode((folder / "model.json").read_bytes(), type=HostedModel)
         engine: Engine = pkgutil.resolve_name(model.engine_class)(model)
         tokenizer = Tokenizer(read_tokenizer_spec(Path(model.tokenizer)), engine.max_model_len)
-        self._announcement = Announcement(model.identity, tokenizer.spec, engine.max_model_len, engine.num_gpus)
+        self._announcement = Announcement(
+            model.identity, tokenizer.spec, engine.max_model_len, engine.num_gpus, engine.unsupported
+        )
         self._loop = HostLoop(engine, tokenizer)
         self._thread = threading.Thread(target=self._serve, name="host-loop", daemon=True)
         self._thread.start()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from triton_shard.files import write_atomically
+from triton_shard.files import Wrap, move_into_place, write_atomically
 from triton_shard.job.folder import ShardPaths
 from triton_shard.job.leases import LeaseLost
 from triton_shard.job.shard_status import ShardStatus
@@ -57,9 +57,17 @@ class Claim:
                 raise LeaseLost from error
             raise
 
-    def write(self, path: Path, chunks: Iterable[bytes], *, durable: bool = True) -> None:
+    def write(self, path: Path, chunks: Iterable[bytes], *, durable: bool = True, wrap: Wrap = None) -> None:
         with self.fenced():
-            write_atomically(path, chunks, staging_folder=self._folder, durable=durable)
+            write_atomically(path, chunks, staging_folder=self._folder, durable=durable, wrap=wrap)
+
+    def scratch_file(self, name: str) -> Path:
+        """A successor removes it."""
+        return self._folder / f".{name}.partial"
+
+    def publish(self, scratch_file: Path, path: Path) -> None:
+        with self.fenced():
+            move_into_place(scratch_file, path)
 
     def write_status(self, status: ShardStatus) -> None:
         self.write(self.paths.status, [status.encode()], durable=status.state != "running")

@@ -43,7 +43,8 @@ class WorkerLog:
     Inference time runs up to each finished row. Time that ends in a crash, a stall or a kill is thus left out of it.
     """
 
-    def __init__(self, path: Path, clock: Callable[[], float]) -> None:
+    def __init__(self, worker: str, path: Path, clock: Callable[[], float]) -> None:
+        self.worker = worker
         self.totals = Totals()
         self.bytes_done = self.bytes_to_do = 0  # Rows are not counted ahead of time, so progress goes by bytes.
         self.inference_seconds = 0.0
@@ -57,6 +58,10 @@ class WorkerLog:
         self._last = self.snapshot("progress")
         self._unwritten: list[Event] = []
         self._lock = threading.RLock()
+
+    @property
+    def was_ever_ready(self) -> bool:
+        return self._num_gpus is not None
 
     def loading(self) -> None:
         self.server_starts += 1

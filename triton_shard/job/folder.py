@@ -8,8 +8,19 @@ from triton_shard.errors import UsageError
 
 @dataclass(frozen=True)
 class ShardPaths:
+    name: str
     state: Path
-    result: Path
+    root: Path
+
+    def result(self, suffix: str) -> Path:
+        return self.root / "results" / ((self.name if suffix == ".bin" else self.name.removesuffix(".jsonl")) + suffix)
+
+    def possible_outputs(self) -> list[Path]:
+        return [*map(self.result, (".jsonl", ".jsonl.zst", ".bin")), self.offsets]
+
+    @property
+    def offsets(self) -> Path:
+        return self.root / "offsets" / f"{self.name}.npy"
 
     @property
     def fingerprint(self) -> Path:
@@ -40,6 +51,7 @@ class JobFolder:
         self.root = root
         self.manifest = root / "job.json"
         self.stats = root / "stats.json"
+        self.trial = root / "trial.jsonl"
         self.results = root / "results"
         self.shard_states = root / "state" / "shards"
         self.rosters = root / "state" / "rosters"
@@ -62,7 +74,7 @@ class JobFolder:
         return folder
 
     def shard(self, name: str) -> ShardPaths:
-        return ShardPaths(self.shard_states / name, self.results / (name.removesuffix(".jsonl") + ".jsonl"))
+        return ShardPaths(name, self.shard_states / name, self.root)
 
     def server_log(self, worker: str, start: int) -> Path:
         return self._logs / f"{worker}.{start}.server.log"

@@ -17,8 +17,8 @@ _FAILED, _CUT = 1, 2
 
 
 def encode_entry(result: Result) -> bytes:
-    """`CRC ROW SAMPLE SAMPLES FINISH_REASON INPUT_TOKENS OUTPUT_TOKENS RECORD`"""
-    body = b"%d %d %d %s %d %d %s" % (*result[:3], result.finish_reason.encode(), *result[4:])
+    """`CRC ROW SAMPLE SAMPLES OUTCOME INPUT_TOKENS OUTPUT_TOKENS RECORD`"""
+    body = b"%d %d %d %s %d %d %s" % (*result[:3], result.outcome.encode(), *result[4:])
     return b"%08x %s" % (zlib.crc32(body), body)
 
 
@@ -59,6 +59,10 @@ class Journal:
 
     def has_row(self, row: int) -> bool:
         return row < len(self._marks) and self._first_place[row] != _MISSING and not self._missing[row]
+
+    def samples_of(self, row: int) -> int:
+        """0 for a row with no result yet."""
+        return self._samples[row] if row < len(self._marks) else 0
 
     def has_sample(self, row: int, sample: int) -> bool:
         if row >= len(self._marks) or (first := self._first_place[row]) == _MISSING:
@@ -113,13 +117,13 @@ class Journal:
             self._first_place[row] = len(self._places) - result.samples
         self._places[self._first_place[row] + result.sample] = place
         self._missing[row] -= 1
-        mark = _FAILED if result.finish_reason == "error" else _CUT if result.finish_reason == "length" else 0
+        mark = _FAILED * ("error" in result.outcome) | _CUT * ("length" in result.outcome)
         new_mark = mark & ~self._marks[row]
         self._marks[row] |= mark
         for totals in sums:
             totals.samples_processed += 1
             totals.rows_processed += not self._missing[row]
-            totals.rows_failed += new_mark == _FAILED
-            totals.rows_cut_by_length += new_mark == _CUT
+            totals.rows_failed += bool(new_mark & _FAILED)
+            totals.rows_cut_by_length += bool(new_mark & _CUT)
             totals.input_tokens += result.input_tokens
             totals.output_tokens += result.output_tokens

@@ -1,5 +1,6 @@
 """job.json: what a job's results depend on. A later run adopts it, and is refused if it asks for something else."""
 
+import dataclasses
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from triton_shard.files import write_atomically
 from triton_shard.job.folder import JobFolder
 from triton_shard.job.leases import locked
 from triton_shard.messages import ModelIdentity
-from triton_shard.settings import Settings, flag_name
+from triton_shard.settings import Settings, TaskName, flag_name
 from triton_shard.weights.sources import pinned_name
 
 FORMAT_VERSION = 1
@@ -26,8 +27,10 @@ class Raised(msgspec.Struct, frozen=True):
 
 class Manifest(msgspec.Struct, frozen=True):
     format_version: int
-    model: ModelIdentity
+    task: TaskName
+    model: ModelIdentity  # For `tokenize`, the tokenizer and the tokens' type.
     settings: dict[str, Any]
+    defaulted: tuple[str, ...] = ()  # Settings that were not asked for, so that an OpenAI row uses OpenAI's default.
     raised: tuple[Raised, ...] = ()  # By retries. Rows that were not retried keep their results.
 
 
@@ -49,9 +52,11 @@ def read_manifest(folder: JobFolder) -> Manifest | None:
 
 def establish_manifest(folder: JobFolder, model: ModelIdentity, settings: Settings) -> None:
     """Of workers that begin a job together, the first decides."""
+    values = _affecting_results(settings)
+    defaulted = tuple(name for name in ("max_tokens", "temperature") if name in values and name not in settings.given)
     with locked(folder.manifest_lock):
         if not folder.manifest.exists():
-            write_manifest(folder, Manifest(FORMAT_VERSION, model, _affecting_results(settings)))
+            write_manifest(folder, Manifest(FORMAT_VERSION, settings.task, model, values, defaulted))
 
 
 def write_manifest(folder: JobFolder, manifest: Manifest) -> None:
@@ -68,24 +73,31 @@ def raise_lengths(manifest: Manifest, settings: Settings) -> Manifest:
         if now < (first or 0):
             raise UsageError(f"a retry may raise {flag_name(name)} from {first}, but not lower it to {now}")
         raised = (*manifest.raised, Raised(name, was, now))
-        manifest = msgspec.structs.replace(manifest, settings=manifest.settings | {name: now}, raised=raised)
+        defaulted = tuple(each for each in manifest.defaulted if each != name)
+        values = manifest.settings | {name: now}
+        manifest = msgspec.structs.replace(manifest, settings=values, defaulted=defaulted, raised=raised)
     return manifest
 
 
 def settle_settings(folder: JobFolder, manifest: Manifest | None, settings: Settings) -> Settings:
     """Fill in what the user left open: from the job if it exists, else with a new seed."""
     if manifest is None:
-        return Settings.of(**{"seed": secrets.randbits(32), **settings.given})
+        return Settings.of(settings.task, **{"seed": secrets.randbits(32), **settings.given})
+    if manifest.task != settings.task:
+        raise UsageError(f"{folder.root} holds a {manifest.task} job: use another -o")
     adopted = dict(manifest.settings)
     model = manifest.model
-    if not settings.remote.url and model.engine:
+    if manifest.task == "tokenize":
+        adopted["tokenizer"] = model.model
+    elif not settings.remote.url and model.engine:
         adopted |= {"model": pinned_name(model.model, model.revision), "engine": model.engine, "dtype": model.dtype}
     # To name the job's model again, or to leave a choice on auto, is to accept what the job has pinned.
     unpinned = {"model": model.model, "engine": "auto", "dtype": "auto"}
     chosen = {name: value for name, value in settings.given.items() if name not in unpinned or value != unpinned[name]}
-    settings = Settings.of(**adopted | chosen)
+    settings = Settings.of(settings.task, **adopted | chosen)
     _refuse_changes(folder, manifest.settings, _affecting_results(settings))
-    return settings
+    given = {name: value for name, value in settings.given.items() if name not in manifest.defaulted}
+    return dataclasses.replace(settings, given=given)
 
 
 def check_model(folder: JobFolder, manifest: Manifest, model: ModelIdentity) -> None:
@@ -93,19 +105,21 @@ def check_model(folder: JobFolder, manifest: Manifest, model: ModelIdentity) -> 
         # The same revision under another name, such as a moved folder, is the same model.
         same = identity.revision and model.revision == manifest.model.revision
         name = None if same else "@".join(filter(None, (identity.model, identity.revision)))
+        if manifest.task == "tokenize":
+            return {"tokenizer": name, "token_type": identity.dtype, "separator": identity.separator_id}
         return {"model": name, "engine": identity.engine, "dtype": identity.dtype}
 
     _refuse_changes(folder, compared(manifest.model), compared(model))
 
 
 def _affecting_results(settings: Settings) -> dict[str, Any]:
-    values = {
-        **msgspec.structs.asdict(settings.sampling),
-        **msgspec.structs.asdict(settings.prompt),
-        "field": settings.job.field,
-        "max_model_len": settings.server.max_model_len,
-    }
-    # The order of stops means nothing.
+    values = msgspec.structs.asdict(settings.inputs)
+    if settings.task == "tokenize":
+        return values | msgspec.structs.asdict(settings.tokens)
+    for group in (settings.prompt, settings.sampling, settings.output):
+        values |= msgspec.structs.asdict(group)
+    values["max_model_len"] = settings.server.max_model_len
+    # The order of stops, choices and fields means nothing.
     return {name: sorted(set(value)) if isinstance(value, tuple) else value for name, value in values.items()}
 
 

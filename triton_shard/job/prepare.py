@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 def overwrite(folder: JobFolder) -> None:
     _discard(folder, list(read_roster(folder)), "--overwrite")
-    for path in (*folder.all_logs(), folder.stats, folder.manifest):
+    own = [folder.stats, folder.trial, folder.manifest] if folder.manifest.exists() else []
+    for path in (*folder.all_logs(), *own):
         path.unlink(missing_ok=True)
 
 
@@ -76,14 +77,17 @@ def _reopen(folder: JobFolder, name: str, finish_reasons: Collection[str]) -> in
     else:
         journal = Journal(old)
         results, before = journal.results(), journal.totals
-    claim.write(claim.journal, (encode_entry(each) for each in results if each.finish_reason not in finish_reasons))
+    claim.write(
+        claim.journal,
+        (encode_entry(each) for each in results if not any(reason in each.outcome for reason in finish_reasons)),
+    )
     for path in old:
         path.unlink()
     totals = Journal([claim.journal]).totals
     bytes_done = status.bytes_done * totals.rows_processed // max(1, before.rows_processed)
     folder.stats.unlink(missing_ok=True)
     claim.write_status(msgspec.structs.replace(status, state="pending", totals=totals, bytes_done=bytes_done))
-    paths.result.unlink(missing_ok=True)
+    paths.result(status.result_suffix).unlink(missing_ok=True)
     claim.release()
     return before.rows_processed - totals.rows_processed
 
@@ -100,14 +104,15 @@ def _discard(folder: JobFolder, names: Sequence[str], flag: str | None) -> None:
     for name in names:
         paths = folder.shard(name)
         if paths.status.exists():  # Else a file at the result's path is not ours.
-            with suppress(FileNotFoundError, NotADirectoryError):
-                paths.result.unlink()
+            for output in paths.possible_outputs():
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    output.unlink()
         shutil.rmtree(trash, ignore_errors=True)
         with suppress(FileNotFoundError):
             paths.state.rename(trash)
-        for path, top in ((paths.result, folder.results), (paths.state, folder.shard_states)):
+        for path in (paths.result(".jsonl"), paths.offsets, paths.state):
             with suppress(OSError):
-                for parent in path.relative_to(top).parents[:-1]:
-                    (top / parent).rmdir()
+                for parent in path.parents[: name.count("/")]:
+                    parent.rmdir()
     shutil.rmtree(trash, ignore_errors=True)
     strike_off(folder, set(names))

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import msgspec
 
-from triton_shard.errors import RowError
+from triton_shard.errors import ErrorCode, RowError
 from triton_shard.messages import Output
 from triton_shard.shards.jsonl import strict_json
-from triton_shard.shards.row import Row
+from triton_shard.shards.row import Row, field_value, find_field
 
 _dumps = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -19,7 +20,7 @@ class Result(NamedTuple):
     row: int
     sample: int
     samples: int  # That its row has.
-    finish_reason: str
+    outcome: str  # See `outcome_of`.
     input_tokens: int
     output_tokens: int
     line: bytes  # The whole record, as it stands in the result file.
@@ -30,6 +31,7 @@ class Totals(msgspec.Struct):
     samples_processed: int = 0
     rows_failed: int = 0
     rows_cut_by_length: int = 0
+    rows_skipped: int = 0  # By `tokenize`, as empty.
     input_tokens: int = 0
     output_tokens: int = 0
 
@@ -44,29 +46,62 @@ def sample_seed(job_seed: int, shard: str, row: int, sample: int = 0) -> int:
     return int.from_bytes(hashlib.blake2b(identity, digest_size=6).digest(), "big")
 
 
+def outcome_of(finish_reason: str, error_code: str | None) -> str:
+    """The finish reason, or both of two where the limit is what made a row fail."""
+    return "error+length" if error_code == ErrorCode.OUTPUT_CUT_SHORT.value else finish_reason
+
+
+def kept_input(row: Row, keep_fields: Sequence[str]) -> str:
+    """The row's JSON with only these fields, each given as a name or as names with commas between."""
+    if not keep_fields or row.error:
+        return row.json
+    names = [name.strip() for each in keep_fields for name in each.split(",")]
+    try:
+        keys = {key for name in names if name and (key := find_field(row.fields, name)) is not None}
+        values = msgspec.json.decode(row.json, type=dict[str, msgspec.Raw])
+    except (RowError, msgspec.DecodeError):  # More is kept rather than less.
+        return row.json
+    return msgspec.json.encode({key: value for key, value in values.items() if key in keys}).decode()
+
+
+class Origin(NamedTuple):
+    """What all the results of one row share."""
+
+    shard: str
+    index: int  # type: ignore[assignment]
+    place: str  # For an error's message.
+    row: Row
+    input: str  # JSON.
+    samples: int
+
+
 def make_result(
-    shard: str, index: int, row: Row, sample: int, samples: int, seed: int | None, outcome: Output | RowError
+    origin: Origin, sample: int, seed: int | None, output: Output | None, error: RowError | None, extras: dict[str, Any]
 ) -> Result:
-    if isinstance(outcome, RowError):
-        text, finish_reason, input_tokens, output_tokens = "", "error", 0, 0
-        error = {"code": outcome.code.value, "message": f"{shard}, line {row.line}: {outcome}"}
-    else:
-        text, finish_reason, error = outcome.text, str(outcome.finish_reason), None
-        input_tokens, output_tokens = outcome.input_tokens, outcome.output_tokens
-    given_ids = (row.fields.get("id"), row.fields.get("custom_id"), f"{shard}:{index}")
-    row_id = next(given for given in given_ids if given is not None)
-    head = strict_json(_dumps({"id": row_id, "shard": shard, "row": index, "sample": sample}))
-    tail = _dumps(
-        {
-            "text": text,
-            "finish_reason": finish_reason,
-            "input_tokens": input_tokens,
-            "output_tokens": output_tokens,
-            "seed": seed,
-            "error": error,
-        }
-    )
+    """An error with an output is about that output, which is kept."""
+    output = output or Output("", None, 0, 0)
+    finish_reason = "error" if error else str(output.finish_reason)
+    head = strict_json(_dumps({"id": _row_id(origin), "shard": origin.shard, "row": origin.index, "sample": sample}))
+    fields = {
+        "text": output.text,
+        "finish_reason": finish_reason,
+        "input_tokens": output.input_tokens,
+        "output_tokens": output.output_tokens,
+        "seed": seed,
+        "error": error and {"code": error.code.value, "message": f"{origin.place}: {error}"},
+    }
+    if output.logprobs is not None:
+        fields["logprobs"] = msgspec.json.decode(msgspec.json.encode(output.logprobs))
     # The input is spliced in as text, so no number or string of it is ever rewritten. Half of a surrogate pair, which
     # an id may hold, comes out of `backslashreplace` as the JSON escape that it came in as.
-    line = f'{head[:-1]}, "input": {row.json}, {tail[1:]}\n'.encode(errors="backslashreplace")
-    return Result(index, sample, samples, finish_reason, input_tokens, output_tokens, line)
+    line = f'{head[:-1]}, "input": {origin.input}, {_dumps(fields | extras)[1:]}\n'.encode(errors="backslashreplace")
+    outcome = outcome_of(finish_reason, error.code.value if error else None)
+    return Result(origin.index, sample, origin.samples, outcome, output.input_tokens, output.output_tokens, line)
+
+
+def _row_id(origin: Origin) -> Any:
+    for name in ("id", "custom_id"):
+        with suppress(RowError):
+            if (given := field_value(origin.row.fields, name)) not in (None, ""):
+                return given
+    return f"{origin.shard}:{origin.index}"

@@ -3,11 +3,14 @@
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
+from triton_shard.compression import ZSTD, zstd
 from triton_shard.errors import NotFinishedError, UsageError
 from triton_shard.job.folder import ShardPaths
 from triton_shard.job.journal import Journal
-from triton_shard.job.result import Result
+from triton_shard.job.result import Result, outcome_of
 from triton_shard.job.shard_status import read_status
 
 _TRIES = 5
@@ -17,9 +20,9 @@ def saved_lines(paths: ShardPaths, *, must_be_finished: bool = False) -> Iterato
     """The shard's records in input order. Safe while a worker has it."""
     for tries_left in reversed(range(_TRIES)):
         if (status := read_status(paths)).state == "finished":
-            return _result_lines(paths, status.totals.samples_processed)
+            return _result_lines(paths.result(status.result_suffix), status.totals.samples_processed)
         if must_be_finished:
-            raise NotFinishedError(f"{paths.result} has just been taken back, to be done again")
+            raise NotFinishedError(f"the shard {paths.name} has just been taken back, to be done again")
         try:
             results = Journal(journals := paths.journals()).results()
             first = list(itertools.islice(results, 1))  # All files are open now.
@@ -37,17 +40,25 @@ def published_results(paths: ShardPaths) -> Iterator[Result]:
         samples = list(group)
         for record, line in samples:
             counts = record["input_tokens"], record["output_tokens"]
-            yield Result(row, record["sample"], len(samples), record["finish_reason"], *counts, line)
+            yield Result(
+                row,
+                record["sample"],
+                len(samples),
+                outcome_of(record["finish_reason"], (record["error"] or {}).get("code")),
+                *counts,
+                line,
+            )
 
 
-def _result_lines(paths: ShardPaths, expected: int) -> Iterator[bytes]:
-    count = 0
-    with paths.result.open("rb") as file:
-        for line in file:
+def _result_lines(path: Path, expected: int) -> Iterator[bytes]:
+    count, is_whole = 0, False
+    with path.open("rb") as stored, suppress(EOFError, zstd.ZstdError):
+        for line in ZSTD.reader(stored) if path.suffix == ZSTD.suffix else stored:
             count += line.endswith(b"\n")
             yield line
-    if count != expected:
+        is_whole = True
+    if count != expected or not is_whole:
         raise UsageError(
-            f"{paths.result} has {count:,} whole lines, but {expected:,} were written. "
+            f"{path} has {count:,} whole lines, but {expected:,} were written, or is damaged. "
             "Restore it, or delete it and run the job again."
         )

@@ -19,6 +19,7 @@ class ShardStatus(msgspec.Struct):
     host: str | None = None
     slurm: dict[str, str] = {}
     last_error: str | None = None
+    result_suffix: str = ".jsonl"
 
     def encode(self) -> bytes:
         return json.dumps(msgspec.to_builtins(self)).encode()
@@ -30,4 +31,5 @@ def read_status(paths: ShardPaths) -> ShardStatus:
         status = msgspec.convert(json.loads(paths.status.read_bytes()), ShardStatus)
     except (FileNotFoundError, ValueError):  # A running shard's status is not synced, and the journals know better.
         return ShardStatus()
-    return ShardStatus(attempts=status.attempts) if status.state == "finished" and not paths.result.exists() else status
+    is_gone = status.state == "finished" and not paths.result(status.result_suffix).exists()
+    return ShardStatus(attempts=status.attempts) if is_gone else status

@@ -10,6 +10,7 @@ import msgspec
 from triton_shard.files import write_atomically
 from triton_shard.job.events import Event, read_last_events
 from triton_shard.job.folder import JobFolder
+from triton_shard.job.manifest import read_manifest
 from triton_shard.job.result import Totals
 from triton_shard.job.survey import read_statuses
 
@@ -56,6 +57,7 @@ def job_stats(folder: JobFolder) -> dict[str, Any]:
     statuses = read_statuses(folder)
     workers = [events[-1] for log in folder.event_logs() if (events := read_last_events(log))]
     return {
+        "task": manifest.task if (manifest := read_manifest(folder)) else None,
         "complete": all(status.state == "finished" for status in statuses.values()),
         **figures(Totals.sum(status.totals for status in statuses.values()), workers),
         "shards": {

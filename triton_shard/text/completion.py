@@ -1,12 +1,14 @@
 """Turns the tokens of one request into its text, and decides where it ends."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from triton_shard.messages import FinishReason, Output
+from triton_shard.messages import FinishReason, Output, TokenLogprob
 from triton_shard.settings import Sampling
 from triton_shard.text.detokenizer import Detokenizer
 from triton_shard.text.stops import StopMatcher
 from triton_shard.text.tokenizer import Tokenizer
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity. This is what OpenAI writes for it.
 
 
 class Completion:
@@ -22,13 +24,18 @@ class Completion:
         self._generated = 0
         self._taken = 0
         self._pieces: list[str] = []
+        self._tokenizer = tokenizer
+        self._logprobs: list[TokenLogprob] | None = [] if sampling.logprobs else None
 
-    def feed(self, token_ids: Iterable[int]) -> None:
+    def feed(self, token_ids: Sequence[int], logprobs: Sequence[float] = ()) -> None:
         """The token that ends the completion is counted; any after it are not."""
-        for token_id in token_ids:
+        for position, token_id in enumerate(token_ids):
             if self.finish_reason:
                 return
             self._generated += 1
+            if self._logprobs is not None:
+                logprob = max(_LEAST_LOGPROB, logprobs[position])
+                self._logprobs.append(TokenLogprob(token_id, self._tokenizer.token_text(token_id), logprob))
             is_stop_id = token_id in self.stop_ids
             is_last = is_stop_id or self._generated == self._max_tokens
             self._pieces.append(self._stops.feed("" if is_stop_id else self._detokenizer.feed(token_id), last=is_last))
@@ -39,7 +46,9 @@ class Completion:
 
     def take(self) -> Output:
         """The text and tokens that are new since the last call."""
-        output = Output("".join(self._pieces), self.finish_reason, self._input_tokens, self._generated - self._taken)
+        new_tokens = self._generated - self._taken
+        logprobs = self._logprobs and self._logprobs[self._taken :]
+        output = Output("".join(self._pieces), self.finish_reason, self._input_tokens, new_tokens, logprobs)
         self._pieces.clear()
         self._taken = self._generated
         return output

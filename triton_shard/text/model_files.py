@@ -24,8 +24,9 @@ def read_model_config(folder: Path) -> dict[str, Any]:
     return config | (config.get("text_config") or {})
 
 
-def read_tokenizer_spec(folder: Path) -> TokenizerSpec:
-    definition = folder / "tokenizer.json"
+def read_tokenizer_spec(path: Path) -> TokenizerSpec:
+    """`path` is a tokenizer's file, or the folder that has it as tokenizer.json."""
+    folder, definition = (path.parent, path) if path.is_file() else (path, path / "tokenizer.json")
     if not definition.is_file():
         raise UsageError(f"{folder} has no tokenizer.json")
     model_config = read_model_config(folder)
@@ -44,7 +45,7 @@ def read_tokenizer_spec(folder: Path) -> TokenizerSpec:
             case list(several):
                 eos_ids.update(several)
     return TokenizerSpec(
-        definition=definition.read_text(encoding="utf-8"),
+        definition=definition.read_text(encoding="utf-8-sig", errors="replace"),
         special_tokens=special_tokens,
         eos_ids=frozenset(eos_id for eos_id in eos_ids if eos_id >= 0),
         chat_template=_read_chat_template(folder, tokenizer_config),

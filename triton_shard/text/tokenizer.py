@@ -18,17 +18,22 @@ NO_CHAT_TEMPLATE = "the model has no chat template, in chat_template.jinja or in
 _MAX_CHARACTERS_PER_TOKEN = 64
 
 
+def load_definition(definition: str) -> tokenizers.Tokenizer:
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise UsageError(f"the tokenizer's file cannot be read: {error}") from error
+    # Some files keep the padding and truncation that they were trained with.
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
 class Tokenizer:
     """`max_model_len` bounds a prompt plus its output."""
 
     def __init__(self, spec: TokenizerSpec, max_model_len: int | None = None) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(spec.definition)
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise UsageError(f"the model's tokenizer.json cannot be read: {error}") from error
-        # Some files keep the padding and truncation that they were trained with.
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        self._tokenizer = load_definition(spec.definition)
         own_eos = self._tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
         self.spec = spec if own_eos is None else msgspec.structs.replace(spec, eos_ids=spec.eos_ids | {own_eos})
         self.token_bytes = TokenBytes(self._tokenizer)
@@ -50,6 +55,24 @@ class Tokenizer:
 
     def count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def spell_out(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes[token_id].decode(errors="replace") or self._tokenizer.id_to_token(token_id) or ""
+
+    def within_reach(self, text: str, texts: int, *, keep_start: bool) -> str:
+        """As much of one of a prompt's `texts` as is worth tokenizing, if it is going to be cut."""
+        most = (self.max_model_len or len(text)) * _MAX_CHARACTERS_PER_TOKEN // texts
+        return text[:most] if keep_start else text[max(0, len(text) - most) :]
+
+    def shortened(self, text: str, tokens: int, *, keep_start: bool) -> str:
+        """`text` less that many tokens, but by half at most, and by at least a character."""
+        spans = self._tokenizer.encode(text, add_special_tokens=False).offsets
+        if not (cut := min(tokens, (len(spans) + 1) // 2)):
+            return ""
+        return text[: min(spans[-cut][0], len(text) - 1)] if keep_start else text[max(spans[cut - 1][1], 1) :]
 
     def fit(self, prompt_tokens: int, sampling: Sampling) -> Sampling:
         """Lower the limits on output to the room that a prompt leaves, or refuse the prompt."""

@@ -67,17 +67,19 @@ class WeightsCache:
     def find(self, matches: Callable[[Mark], bool]) -> Entry | None:
         return next((entry for entry in self.entries() if matches(entry.mark) and entry.is_complete()), None)
 
+    def get(self, key: str, label: str) -> Entry | None:
+        return entry if (entry := _read_entry(self._path(key, label))) and entry.is_complete() else None
+
     def ensure(self, key: str, label: str, build: Callable[[Path], Mark], *, resumable: bool = False) -> Entry:
         """Return the entry for `key`, first having `build` fill an empty folder if there is none.
 
         A `resumable` build gets the folder as a failed or killed build left it.
         """
-        readable = re.sub(r"[^A-Za-z0-9_.]+", "-", label)[-80:].strip("-.") or "model"
-        path = self.root / f"{readable}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:20]}"
-        if (entry := _read_entry(path)) and entry.is_complete():
+        if entry := self.get(key, label):
             return entry
+        path = self._path(key, label)
         with naming_a_full_disk(self.root), self._locked(path.name):
-            if (entry := _read_entry(path)) and entry.is_complete():
+            if entry := self.get(key, label):
                 return entry
             self.clear_leftovers()
             staging = self._partial / path.name
@@ -105,6 +107,10 @@ class WeightsCache:
         for staging in self._partial.glob("*"):
             with suppress(filelock.Timeout, PermissionError), self._lock(staging.name).acquire(blocking=False):
                 shutil.rmtree(staging, ignore_errors=True)
+
+    def _path(self, key: str, label: str) -> Path:
+        readable = re.sub(r"[^A-Za-z0-9_.]+", "-", label)[-80:].strip("-.") or "model"
+        return self.root / f"{readable}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:20]}"
 
     @property
     def _partial(self) -> Path:

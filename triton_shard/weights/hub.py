@@ -20,6 +20,8 @@ HUB_NAME = re.compile(r"(?P<repository>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision
 def fetch_from_hub(repository: str, revision: str, cache: WeightsCache, *, with_weights: bool) -> Entry:
     """A cached entry is used as it is, with no look at the Hub."""
     source = repository if with_weights else f"{repository} (tokenizer)"
+    if not with_weights and revision == "main" and (entry := cache.get(f"hub:{repository}@main", repository)):
+        return entry
     if entry := cache.find(lambda mark: (mark.source, mark.revision, mark.derived) == (source, revision, None)):
         return entry
     return cache.ensure(

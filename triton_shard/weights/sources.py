@@ -44,9 +44,12 @@ def resolve_model(model: str, cache: WeightsCache) -> Checkpoint:
 
 
 def resolve_tokenizer(name: str, cache: WeightsCache) -> Path:
-    """The folder with a model's tokenizer files. No weights are fetched."""
-    if path := _local(name):
-        return path.parent if path.name == "tokenizer.json" else path
+    """A tokenizer's file, or the folder that has it. A Hub model's weights are not fetched."""
+    path = _local(name)
+    if is_url(name) or (path and _ARCHIVE_NAME.search(name)):
+        return resolve_model(name, cache).folder
+    if path:
+        return path if path.is_file() or (path / "tokenizer.json").is_file() else find_model_folder(path, name)
     return _from_hub(name, cache, with_weights=False).folder
 
 

@@ -1,0 +1,139 @@
+"""The `plan` command: what a job holds, from its tokenizer alone."""
+
+import hashlib
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from triton_shard.driver.prompts import read_options
+from triton_shard.driver.replica import find_tokenizer
+from triton_shard.driver.requests import RequestMaker
+from triton_shard.errors import RowError, ShardError
+from triton_shard.job.folder import JobFolder
+from triton_shard.settings import Settings
+from triton_shard.shards.discovery import Shard, ShardFinder
+from triton_shard.shards.row import Row
+
+_READ_BYTES = 128 * 2**20
+_TOKENIZED_BYTES = 16 * 2**20
+_MOST_SHARDS = 256
+_SHOWN_PROMPTS = 3
+_SHOWN_PROBLEMS = 10
+_RECORD_BYTES = 170  # A result's own fields.
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_LOGPROB = 60
+
+
+@dataclass
+class Plan:
+    """Counts are of the rows that were checked. `scale` takes them to the whole input."""
+
+    mode: str
+    shards: int
+    input_bytes: int
+    context: int | None
+    fraction_read: float = 1
+    rows: int = 0  # An estimate, unless all was read.
+    checked: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    short_of_room: int = 0
+    truncated: int = 0
+    repeated: int = 0
+    samples: int = 0
+    input_tokens: int = 0
+    longest_prompt: int = 0
+    most_output_tokens: int = 0
+    most_result_bytes: int = 0
+    unreadable_shards: int = 0
+    problems: list[str] = field(default_factory=list)
+    first_prompts: list[str] = field(default_factory=list)
+    random_rows: list[str] = field(default_factory=list)  # As JSON.
+
+    @property
+    def scale(self) -> float:
+        return self.rows / max(1, self.checked)
+
+
+def make_plan(inputs: Sequence[str], settings: Settings, *, sample: int = 0, scan_all: bool = False) -> Plan:
+    finder = ShardFinder(inputs, is_output=lambda path: JobFolder(path).exists())
+    if not (shards := finder.find()):
+        raise finder.nothing_found()
+    maker = RequestMaker(settings, find_tokenizer(settings))
+    plan = Plan(
+        maker.prompts.describe(), len(shards), sum(shard.size for shard in shards), maker.tokenizer.max_model_len
+    )
+    chance = random.Random(settings.sampling.seed or 0)
+    share_checked = 1 if scan_all else _TOKENIZED_BYTES / max(1, min(plan.input_bytes, _READ_BYTES))
+    seen: set[bytes] = set()
+    for number, (shard, row) in enumerate(_rows(plan, shards, settings, chance, scan_all=scan_all)):
+        if len(plan.first_prompts) < _SHOWN_PROMPTS or chance.random() < share_checked:
+            _check(plan, maker, shard, row, seen)
+        if number < sample:
+            plan.random_rows.append(row.json)
+        elif sample and (place := chance.randrange(number + 1)) < sample:
+            plan.random_rows[place] = row.json
+    return plan
+
+
+def _rows(
+    plan: Plan, shards: list[Shard], settings: Settings, chance: random.Random, *, scan_all: bool
+) -> Iterator[tuple[Shard, Row]]:
+    """Of an input that is too large, the same share from the start of each of some shards."""
+    if not scan_all and plan.input_bytes > _READ_BYTES and len(shards) > _MOST_SHARDS:
+        shards = [shards[position] for position in [0, *sorted(chance.sample(range(1, len(shards)), _MOST_SHARDS))]]
+    share = 1 if scan_all else min(1, _READ_BYTES / max(1, sum(shard.size for shard in shards)))
+    covered = rows = bytes_read = 0.0
+    for shard in shards:
+        count = size = 0
+        try:
+            for row in shard.rows(read_options(settings)):
+                count, size = count + 1, size + row.size
+                yield shard, row
+                if share < 1 and size >= shard.size * share:
+                    break
+            else:
+                size = shard.size
+        except (ShardError, OSError) as error:
+            plan.unreadable_shards += 1
+            plan.problems += [str(error)] * (len(plan.problems) < _SHOWN_PROBLEMS)
+            size = shard.size
+        covered, bytes_read = covered + shard.size, bytes_read + size
+        rows += count * shard.size / size if size else count
+    plan.rows = round(rows * plan.input_bytes / covered) if covered else 0
+    plan.fraction_read = bytes_read / plan.input_bytes if plan.input_bytes else 1
+
+
+def _check(plan: Plan, maker: RequestMaker, shard: Shard, row: Row, seen: set[bytes]) -> None:
+    plan.checked += 1
+    record_bytes = _RECORD_BYTES + 2 * len(shard.name) + len(maker.kept_input(row).encode())
+    try:
+        if row.error:
+            raise row.error
+        requests = maker.make(row.fields, lambda _: None)
+    except RowError as error:
+        plan.errors[error.code.value] += 1
+        plan.most_result_bytes += record_bytes + len(str(error))
+        plan.problems += [f"{shard.locate(row)}: {error}"] * (len(plan.problems) < _SHOWN_PROBLEMS)
+        return
+    first = requests[0]
+    if len(plan.first_prompts) < _SHOWN_PROMPTS:
+        plan.first_prompts.append(first.prompt.text or maker.tokenizer.spell_out(first.prompt.ids))
+    plan.truncated += first.prompt.truncated
+    plan.short_of_room += (
+        len(first.prompt.ids) + first.sampling.max_tokens == plan.context and not first.prompt.truncated
+    )
+    if first.sampling.temperature == 0:
+        same = [(each.prompt.ids, msgspec.structs.replace(each.sampling, seed=None)) for each in requests]
+        key = hashlib.blake2b(ascii(same).encode(), digest_size=12).digest()
+        plan.repeated += key in seen
+        seen.add(key)
+    for request in requests:
+        plan.samples += 1
+        plan.input_tokens += len(request.prompt.ids)
+        plan.longest_prompt = max(plan.longest_prompt, len(request.prompt.ids))
+        plan.most_output_tokens += request.sampling.max_tokens
+        per_token = _BYTES_PER_TOKEN + _BYTES_PER_LOGPROB * request.sampling.logprobs
+        plan.most_result_bytes += record_bytes + request.sampling.max_tokens * per_token

@@ -1,0 +1,83 @@
+"""`plan --sample`: runs some rows, and projects the whole job from them.
+
+A small sample spends much of its time in a draining batch, where each step has few rows to share its fixed cost. That
+cost is therefore measured apart, on one row alone, and charged for the steps that the whole job would take.
+"""
+
+import heapq
+import itertools
+import json
+import statistics
+import tempfile
+import time
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_shard.client.connection import Connection
+from triton_shard.driver.job import run_job
+from triton_shard.driver.plan import Plan
+from triton_shard.driver.replica import open_replica
+from triton_shard.driver.single import stream_prompt
+from triton_shard.errors import UsageError
+from triton_shard.job.saved_results import saved_lines
+from triton_shard.settings import InputSettings, OutputSettings, Settings
+
+_PROBE_TOKENS = 24
+_MOST_SIMULATED = 100_000
+
+
+@dataclass(frozen=True)
+class Projection:
+    sample_rows: int
+    sample_seconds: float
+    load_seconds: float
+    inference_seconds: float
+    output_tokens: int
+    rows_cut_by_length: int
+    num_gpus: int
+
+    @property
+    def device_days(self) -> float:
+        return (self.load_seconds + self.inference_seconds) * max(1, self.num_gpus) / 86_400
+
+
+def project(plan: Plan, settings: Settings) -> Projection:
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, open_replica(settings) as replica:
+        load_seconds = time.monotonic() - start
+        step_seconds = replica.run(_time_a_step)
+        shard = Path(folder, "sample.jsonl")
+        shard.write_text("".join(row + "\n" for row in plan.random_rows), encoding="utf-8")
+        # The rows have been read, and the server has been started.
+        spent = {*InputSettings.__struct_fields__, *OutputSettings.__struct_fields__, "model"} - {"field"}
+        given = {name: value for name, value in settings.given.items() if name not in spent}
+        report = run_job([str(shard)], None, Settings.of("generate", **given | {"url": replica.target.url}))
+        records = map(json.loads, saved_lines(report.folder.shard(shard.name)))
+        lengths = [record["output_tokens"] for record in records if record["output_tokens"]]
+    if not lengths:
+        raise UsageError("no row of the sample could run, so there is nothing to project from")
+    stats, width = report.stats, settings.job.concurrency
+    scale, seconds = plan.rows / stats["rows_processed"], stats["inference_runtime_seconds"]
+    fixed = min(seconds, step_seconds * _steps(lengths, len(lengths), width))
+    whole = (seconds - fixed) * scale + fixed * _steps(lengths, round(len(lengths) * scale), width) / _steps(
+        lengths, len(lengths), width
+    )
+    totals = round(stats["output_tokens"] * scale), round(stats["rows_cut_by_length"] * scale)
+    return Projection(stats["rows_processed"], seconds, load_seconds, whole, *totals, stats["num_gpus"])
+
+
+async def _time_a_step(connection: Connection) -> float:
+    """This warms the engine up too, as a long job is."""
+    probe = Settings.of(max_tokens=_PROBE_TOKENS, ignore_eos=True)
+    async with aclosing(stream_prompt(connection, probe, "Once upon a time")) as pieces:
+        times = [time.monotonic() async for _ in pieces]
+    return statistics.median([later - earlier for earlier, later in itertools.pairwise(times)] or [0])
+
+
+def _steps(lengths: list[int], requests: int, width: int) -> float:
+    """How many steps that many requests of these lengths take, `width` at a time."""
+    free_at = [0] * min(width, max(1, requests))
+    for length in itertools.islice(itertools.cycle(lengths), min(requests, _MOST_SIMULATED)):
+        heapq.heapreplace(free_at, free_at[0] + length)
+    return max(1, *free_at) * max(1, requests / _MOST_SIMULATED)

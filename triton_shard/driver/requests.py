@@ -1,0 +1,96 @@
+"""From a row to a request for each of its samples."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import msgspec
+
+from triton_shard.driver.prompts import PromptMaker, parsed_cell
+from triton_shard.errors import ErrorCode, RowError, UsageError
+from triton_shard.job.result import kept_input, sample_seed
+from triton_shard.messages import Prompt, Request
+from triton_shard.settings import MOST_SAMPLES, Sampling, Settings
+from triton_shard.shards.openai_batch import is_batch_row, translate
+from triton_shard.shards.row import Row, field_value
+from triton_shard.text.tokenizer import Tokenizer
+
+
+class RequestMaker:
+    """`unsupported` are the sampling settings that the server cannot honour."""
+
+    def __init__(
+        self, settings: Settings, tokenizer: Tokenizer, unsupported: Collection[str] = (), *, takes_ids: bool = True
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.prompts = PromptMaker(settings, tokenizer)
+        self._sampling = settings.sampling
+        self._set_by_job = {
+            name: getattr(self._sampling, name) for name in Sampling.__struct_fields__ if name in settings.given
+        }
+        self._recognises_batches = settings.prompt.template is None and settings.inputs.field is None
+        self._keep_fields = settings.output.keep_fields
+        self._unsupported = unsupported
+        self._takes_ids = takes_ids
+        try:
+            self._sampling.refuse(unsupported)
+        except RowError as error:
+            raise UsageError(str(error)) from error
+
+    def make(self, fields: dict[str, Any], seed_of: Callable[[int], int | None]) -> list[Request]:
+        """Raises `RowError` for a row that cannot run. `seed_of` gives a sample's seed, unless the row has its own."""
+        name, values, overrides = self._read(fields)
+        sampling = self._sampling_with(overrides)
+        if name:
+            prompts = [self.prompts.from_value(name, value, sampling.max_tokens) for value in values]
+        else:
+            prompts = [self.prompts.from_row(fields, sampling.max_tokens)]
+        if len(prompts) * sampling.n > MOST_SAMPLES:
+            raise RowError(ErrorCode.INVALID_PARAMETER, f"a row may ask for {MOST_SAMPLES:,} samples at most")
+        own_seed = sampling.seed if overrides and overrides.get("seed") is not None else None
+        requests: list[Request] = []
+        for prompt in map(self._sendable, prompts):
+            fitted = self.tokenizer.fit(len(prompt.ids), sampling)
+            for number in range(len(requests), len(requests) + sampling.n):
+                seed = (
+                    seed_of(number)
+                    if own_seed is None
+                    else sample_seed(own_seed, "", 0, number)
+                    if number
+                    else own_seed
+                )
+                requests.append(Request(prompt, msgspec.structs.replace(fitted, n=1, seed=seed)))
+        return requests
+
+    def kept_input(self, row: Row) -> str:
+        return kept_input(row, self._keep_fields)
+
+    def samples_of_failed(self, fields: dict[str, Any]) -> int:
+        """How many results a row that cannot run is owed, as far as that can be told."""
+        try:
+            _, values, overrides = self._read(fields)
+            return min(MOST_SAMPLES, max(1, len(values)) * self._sampling_with(overrides).n)
+        except RowError:
+            return self._sampling.n
+
+    def _read(self, fields: dict[str, Any]) -> tuple[str | None, list[Any], Any]:
+        if self._recognises_batches and is_batch_row(fields):
+            return translate(fields, self._set_by_job)
+        overrides = field_value(fields, "sampling_params")
+        if isinstance(overrides, str):
+            overrides = parsed_cell("sampling_params", overrides, ErrorCode.INVALID_PARAMETER) if overrides else None
+        return None, [], overrides
+
+    def _sampling_with(self, overrides: Any) -> Sampling:
+        if overrides is None:
+            return self._sampling
+        sampling = self._sampling.overridden(overrides)
+        sampling.refuse(self._unsupported)
+        return sampling
+
+    def _sendable(self, prompt: Prompt) -> Prompt:
+        if prompt.text is not None or self._takes_ids:
+            return prompt
+        text = self.tokenizer.spell_out(prompt.ids)
+        if self.tokenizer.encode(text).ids != prompt.ids:
+            raise RowError(ErrorCode.INVALID_PROMPT, "this server takes only text, and no text gives these token ids")
+        return msgspec.structs.replace(prompt, text=text)

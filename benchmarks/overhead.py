@@ -7,12 +7,12 @@ import os
 import random
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from tests.support import command
 from triton_shard.driver.replica import identify_model
 from triton_shard.server.hosted import prepare_model
 from triton_shard.settings import DEFAULT_MODEL, ServerSettings
@@ -61,10 +61,6 @@ def whole_product(name, rows):
         subprocess.run(command("run", shard, "--model", name), check=True, capture_output=True)
         stats = json.loads(Path(folder, "rows.jsonl.out/stats.json").read_text())
     return stats["output_tokens"], stats["inference_runtime_seconds"]
-
-
-def command(*arguments):
-    return [sys.executable, "-m", "triton_shard", *arguments]
 
 
 def seconds_to_first_byte(*arguments):

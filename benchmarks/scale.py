@@ -3,7 +3,6 @@
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -13,12 +12,9 @@ import psutil
 
 from tests import tiny_model
 from tests.scripted_engine import INSTANT
+from tests.support import command
 from triton_shard.job.events import read_last_events
 from triton_shard.job.folder import JobFolder
-
-
-def command(*arguments):
-    return [sys.executable, "-m", "triton_shard", *map(str, arguments)]
 
 
 def write_shard(path, rows):

@@ -101,10 +101,13 @@ def test_min_tokens_and_repetition_penalty_equal_transformers(url, reference, ru
 
 def test_a_full_kv_cache_changes_nothing(url, run_rows):
     rows = [f"{PASSAGE * (number % 2)}Story {number}: once" for number in range(12)]
+    rows[::3] = [
+        {"prompt": row, "sampling_params": {"choice": [PASSAGE[:104]], "ignore_eos": False}} for row in rows[::3]
+    ]
     roomy = run_rows(*rows, url=url, max_tokens=70, ignore_eos=True)
     cramped = run_rows(*rows, dtype="float32", kv_cache_tokens=256, max_tokens=70, ignore_eos=True)
     assert list(map(measured, cramped)) == list(map(measured, roomy))
-    assert {result["output_tokens"] for result in cramped} == {70}
+    assert (cramped[0]["text"], cramped[1]["output_tokens"]) == (PASSAGE[:104], 70)
 
 
 def test_sampled_rows_differ_and_repeat_under_a_seed(url, run_rows):

@@ -1,6 +1,8 @@
 """What all commands share: options made from the settings, logging, signals and exit statuses."""
 
 import functools
+import gc
+import io
 import itertools
 import logging
 import os
@@ -24,6 +26,8 @@ log = logging.getLogger("triton_shard")
 EXIT_NOT_FINISHED = 1
 EXIT_USAGE = 2
 EXIT_ROWS_FAILED = 3
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At the default, the collector scans each batch of rows many times over.
 
 _CLICK_TYPES: dict[type, Any] = {
     inspect.IntType: click.INT,
@@ -62,6 +66,9 @@ class Command(click.Command):
         log.propagate = False
         # gRPC otherwise writes notes of its own to stderr.
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A locale that lacks a character must not end the command.
+            sys.stdout.reconfigure(errors="backslashreplace")
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         signal.signal(signal.SIGTERM, _interrupt)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
             signal.signal(signal.SIGHUP, _interrupt)

@@ -20,6 +20,7 @@ from triton_shard.shards.row import Row
 from triton_shard.shards.source import ReadOptions
 
 _READ_TRIES = 3
+_ROWS_BETWEEN_CHECKS = 64
 _FIRST_WAIT_SECONDS = 0.5
 _SLURM_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
 
@@ -132,7 +133,7 @@ class OpenShard:
             self._fingerprinted.set_result(None)
 
     def _pending(self, index: int, row: Row) -> PendingRow | None:
-        if self._fingerprinted.done():
+        if index % _ROWS_BETWEEN_CHECKS == 0 and self._fingerprinted.done():
             self._fingerprinted.result()
         if self.sink.has_row(index):
             self.bytes_skipped += row.size

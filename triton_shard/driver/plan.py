@@ -1,6 +1,7 @@
 """The `plan` command: what a job holds, from its tokenizer alone."""
 
 import hashlib
+import itertools
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from triton_shard.shards.row import Row
 _READ_BYTES = 128 * 2**20
 _TOKENIZED_BYTES = 16 * 2**20
 _MOST_SHARDS = 256
+_POOL_PER_SAMPLED_ROW = 10
 _SHOWN_PROMPTS = 3
 _SHOWN_PROBLEMS = 10
 _RECORD_BYTES = 170  # A result's own fields.
@@ -68,14 +70,34 @@ def make_plan(inputs: Sequence[str], settings: Settings, *, sample: int = 0, sca
     chance = random.Random(settings.sampling.seed or 0)
     share_checked = 1 if scan_all else _TOKENIZED_BYTES / max(1, min(plan.input_bytes, _READ_BYTES))
     seen: set[bytes] = set()
+    pool, pool_size = list[Row](), sample * _POOL_PER_SAMPLED_ROW
     for number, (shard, row) in enumerate(_rows(plan, shards, settings, chance, scan_all=scan_all)):
         if len(plan.first_prompts) < _SHOWN_PROMPTS or chance.random() < share_checked:
             _check(plan, maker, shard, row, seen)
-        if number < sample:
-            plan.random_rows.append(row.json)
-        elif sample and (place := chance.randrange(number + 1)) < sample:
-            plan.random_rows[place] = row.json
+        if number < pool_size:
+            pool.append(row)
+        elif pool_size and (place := chance.randrange(number + 1)) < pool_size:
+            pool[place] = row
+    plan.random_rows = [row.json for row in _stratified(pool, sample, maker, chance)]
     return plan
+
+
+def _stratified(pool: list[Row], count: int, maker: RequestMaker, chance: random.Random) -> list[Row]:
+    """One from each band of size, so that a small sample is not all long rows or all short ones by luck."""
+
+    def size(row: Row) -> tuple[int, int]:
+        try:
+            requests = [] if row.error else maker.make(row.fields, lambda _: None)
+        except RowError:
+            requests = []
+        return sum(each.sampling.max_tokens for each in requests), sum(len(each.prompt.ids) for each in requests)
+
+    chance.shuffle(pool)
+    ranked, count = sorted(pool, key=size), min(count, len(pool))
+    edges = [len(ranked) * band // max(1, count) for band in range(count + 1)]
+    chosen = [chance.choice(ranked[start:end]) for start, end in itertools.pairwise(edges)]
+    chance.shuffle(chosen)
+    return chosen
 
 
 def _rows(

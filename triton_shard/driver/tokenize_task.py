@@ -120,11 +120,11 @@ class TokenizeTask:
         for pending, error in failed:
             self._failures.note(pending, error)
         self._failures.rows_taken += len(rows)
-        if len(failed) < len(rows):
-            self._failures.note_success()
-        elif self._failures.is_hopeless:
-            raise self._failures.giving_up()
         source = rows[0].source
         assert isinstance(source.sink, TokenSink)
         source.sink.append(ids, lengths, len(failed), also=self._log.totals)
         self._backlog.rows_finished(source, len(rows), sum(pending.row.size for pending in rows))
+        if len(failed) < len(rows):
+            self._failures.note_success()
+        elif self._failures.is_hopeless and not source.has_ended():
+            raise self._failures.giving_up()

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,8 @@ import msgspec
 from triton_shard.shards import row as limits
 from triton_shard.shards.row import Row, loosely, quoted, too_long, unreadable
 from triton_shard.shards.source import Source, encoded_size
+
+log = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
@@ -41,6 +44,8 @@ def read_table(source: Source) -> Iterator[Row]:
         head.append(line)
         size += len(line)
     if layout := _find_layout(source, head):
+        if any(line.strip(' ,;|\t"\r\n') for line in head[: layout.first_line - 1]):
+            log.info("%s: the header is at line %d, and what is above it is no row.", source.path, layout.first_line)
         source.account(sum(map(len, head[: layout.last_line])))
         yield from _rows(source, layout, itertools.chain(head[layout.last_line :], lines))
 

@@ -43,7 +43,8 @@ def read_json(source: Source) -> Iterator[Row]:
     if not (is_array and values.take("]")):
         while values.peek():
             line, text = values.read()
-            yield _parse(source, line, _LINE_BREAK.sub(" ", text), len(text) // 8 + 2)
+            joined = _LINE_BREAK.sub(" ", text)
+            yield _parse(source, line, joined, len(text) - len(joined) + 2)
             if is_array and not (values.take(",") and values.peek() != "]"):
                 break
         if is_array and not values.take("]"):
@@ -60,7 +61,8 @@ def strict_json(text: str) -> str:
 
 
 def _parse(source: Source, number: int, text: str, spacing: int) -> Row:
-    size = source.account(((length := encoded_size(text)) and length + spacing) or len(text))
+    length = encoded_size(text)
+    size = source.account((length or len(text)) + spacing)
     if length is None:
         return unreadable(number, size, source.not_text, text)
     try:
@@ -70,7 +72,7 @@ def _parse(source: Source, number: int, text: str, spacing: int) -> Row:
             value = json.loads(text := strict_json(text))
         too_deep = text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(value)
     except json.JSONDecodeError as error:
-        cause = f"the row is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        cause = f"the row is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}" + _array_hint(text)
         return unreadable(number, size, cause, text)
     except ValueError as error:
         return unreadable(number, size, f"the row cannot be read: {error}", text)
@@ -79,8 +81,14 @@ def _parse(source: Source, number: int, text: str, spacing: int) -> Row:
     if too_deep:
         return unreadable(number, size, f"the row is nested more than {MAX_NESTING} deep", text)
     if not isinstance(value, dict):
-        return malformed(number, size, 'the row is not a JSON object such as {"prompt": "..."}', text)
+        return malformed(
+            number, size, 'the row is not a JSON object such as {"prompt": "..."}' + _array_hint(text), text
+        )
     return Row(number, size, value, text)
+
+
+def _array_hint(text: str) -> str:
+    return ". A file that is one JSON array needs a name that ends in .json" * text.startswith("[")
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -16,7 +16,7 @@ from tests.support import ROOT, command, flags, read_lines, saved_rows, write_ro
 
 FAULTS = int(os.getenv("FAULTS", "12"))
 SEED = int(os.getenv("FAULT_SEED", "0"))
-ROWS = FAULTS * 250
+ROWS = FAULTS * 320
 LEASE_SECONDS = 2
 
 

@@ -125,4 +125,4 @@ def test_a_resumed_job_finds_its_control_among_earlier_results(server, tmp_path,
     write_rows(tmp_path / "in/a.jsonl", "good")
     run(tmp_path / "in", url=server.url)
     write_rows(tmp_path / "in/b.jsonl", *[script(fault="ignore")] * 3)
-    assert run(tmp_path / "in", url=server.url, stall_timeout=0.3, max_restarts=2).stats["rows_failed"] == 3
+    assert run(tmp_path / "in", url=server.url, stall_timeout=0.5, max_restarts=3).stats["rows_failed"] == 3

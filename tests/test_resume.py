@@ -178,9 +178,11 @@ def test_a_shard_that_keeps_failing_is_marked_and_the_others_go_on(server, tmp_p
 
 def test_a_shard_whose_input_is_gone_keeps_the_job_unfinished_until_it_is_dropped(server, tmp_path):
     write_rows(tmp_path / "in/a.jsonl", "a")
+    stats = run(tmp_path / "in", url=server.url).folder.stats
     (tmp_path / "in/b.jsonl").symlink_to("nowhere")
     with pytest.raises(NotFinishedError, match=r"b\.jsonl cannot be read"):
         run(tmp_path / "in", url=server.url)
+    assert not stats.exists()
     (tmp_path / "in/b.jsonl").unlink()
     with pytest.raises(NotFinishedError, match=r"Not in the input: b\.jsonl"):
         run(tmp_path / "in", url=server.url)

@@ -1,6 +1,5 @@
 """A worker as a service: `--watch`, `--health-port` and `--delete-input`."""
 
-import json
 import socket
 import time
 
@@ -31,7 +30,7 @@ def test_new_shards_are_taken_once_their_writer_is_done(server, tmp_path):
             print('{"prompt": "p2"}', file=paused)
         eventually(lambda: not list((tmp_path / "in").iterdir()))
         assert texts(output) == {"first.jsonl": ["F"], "growing.jsonl": ["G"] * 30, "paused.jsonl": ["P1", "P2"]}
-        eventually(lambda: json.loads((output / "stats.json").read_text())["rows_processed"] == 33)
+        eventually(lambda: any('"rows_processed": 33' in path.read_text() for path in output.glob("stats.json")))
 
         assert requests.get(f"http://127.0.0.1:{port}/health").status_code == 200
         families = text_string_to_metric_families(requests.get(f"http://127.0.0.1:{port}/metrics").text)

@@ -93,6 +93,7 @@ def _prepare(job: JobInputs, settings: Settings, task: Task) -> None:
     """All that can be refused is, before anything is discarded."""
     folder, redo = job.folder, settings.redo
     if redo.overwrite:
+        settings.sampling.refuse(unsupported=())
         task.identify(settings)
         return prepare.overwrite(folder)
     reasons = ["error"] * redo.retry_failed + ["length"] * redo.retry_length

@@ -52,6 +52,8 @@ class JobInputs:
                 if (status.state == "finished" or status.totals.samples_processed) and has_changed(shard, paths):
                     raise UsageError(str(ChangedError(shard)))
             admitted.append((shard, status))
+        if new and folder.manifest.exists():
+            folder.stats.unlink(missing_ok=True)  # It says that the job is complete.
         enrol(folder, {shard.name: shard.size for shard in new})
         for shard, status in admitted:
             is_clean = status.state == "finished" and not status.totals.rows_failed

@@ -22,10 +22,9 @@ from triton_shard.weights.retries import Gate, attempts
 
 log = logging.getLogger(__name__)
 
-# Connections are added only while the reader waits with CPU to spare: on a fast link, a few cost less CPU than many.
+# Connections are added only while the reader is kept waiting: on a fast link, a few cost less CPU than many.
 _FIRST_CONNECTIONS = 4
 _PATIENCE_SECONDS = 0.03
-_BUSY_SHARE = 0.5
 
 _TRICKLE_FACTOR = 10  # A chunk that takes this many times longer than the last one gets a new connection.
 _MOST_TRICKLE_REPLACEMENTS = 2
@@ -174,12 +173,9 @@ class Download:
             widen(_FIRST_CONNECTIONS - 1)
             while window:
                 future, buffer = window[0]
-                cpu_seconds = time.process_time()
                 while not futures.wait([future], _PATIENCE_SECONDS).done:
                     self._check_running()
-                    if time.process_time() - cpu_seconds < _PATIENCE_SECONDS * _BUSY_SHARE:
-                        widen(len(window))
-                    cpu_seconds = time.process_time()
+                    widen(len(window))
                 yield buffer[: future.result()]
                 window.popleft()
                 request(buffer)

@@ -1,5 +1,7 @@
+import msgspec
 import pytest
 
+from tests.support import ROOT
 from triton_shard.errors import UsageError
 from triton_shard.settings import Sampling, Settings
 
@@ -29,3 +31,9 @@ def test_a_wrong_setting_is_named(tmp_path, content, cause):
     config.write_text(content)
     with pytest.raises(UsageError, match=cause):
         Settings.load(config)
+
+
+def test_the_client_requirements_are_the_projects_own():
+    project = msgspec.toml.decode((ROOT / "pyproject.toml").read_text())["project"]
+    listed = (ROOT / "client-requirements.txt").read_text().splitlines()[1:]
+    assert listed == [requirement for requirement in project["dependencies"] if "sys_platform" not in requirement]

@@ -82,16 +82,13 @@ def split(
     settings: Settings,
 ) -> None:
     """Cut INPUT, in any format, into JSONL shards in the folder OUT."""
+    from triton_shard.driver.job_inputs import find_shards
     from triton_shard.driver.prompts import read_options
-    from triton_shard.job.folder import JobFolder
-    from triton_shard.shards.discovery import ShardFinder
     from triton_shard.shards.split import split
 
     if not rows and not size:
         raise UsageError("give --rows or --bytes")
-    finder = ShardFinder(inputs, is_output=lambda path: JobFolder(path).exists())
-    if not (shards := finder.find()):
-        raise finder.nothing_found()
+    shards = find_shards(inputs)
     if any(out.resolve().is_relative_to(Path(given).expanduser().resolve()) for given in inputs):
         raise UsageError(f"{out} is inside the input, which would then have every row twice: use another folder")
     done = split(shards, read_options(settings, strict=False), out, rows=rows, size=size, compress=as_zstd, force=force)

@@ -22,7 +22,7 @@ class JobInputs:
     def __init__(self, inputs: Sequence[str], output: Path | None, settings: JobSettings) -> None:
         self.folder = JobFolder(output.expanduser() if output else _default_output(inputs))
         self._settings = settings
-        self._finder = ShardFinder(inputs, is_output=lambda path: JobFolder(path).exists())
+        self._finder = _finder(inputs)
         self._refused: set[str] = set()
         if self.folder.root.resolve() in (Path(given).expanduser().resolve() for given in inputs):
             raise UsageError(f"the job folder {self.folder.root} cannot be the input itself: use another -o")
@@ -95,6 +95,17 @@ class JobInputs:
                 if paths.status.exists():  # A worker has come and gone meanwhile.
                     continue
                 raise UsageError(f"{theirs} was not written by this job, and would be replaced: use another -o")
+
+
+def find_shards(inputs: Sequence[str]) -> list[Shard]:
+    """For a command that reads INPUT without a job."""
+    if not (shards := (finder := _finder(inputs)).find()):
+        raise finder.nothing_found()
+    return shards
+
+
+def _finder(inputs: Sequence[str]) -> ShardFinder:
+    return ShardFinder(inputs, is_output=lambda path: JobFolder(path).exists())
 
 
 def _default_output(inputs: Sequence[str]) -> Path:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from triton_shard.driver.job_inputs import find_shards
 from triton_shard.driver.prompts import read_options
 from triton_shard.driver.replica import find_tokenizer
 from triton_shard.driver.requests import RequestMaker
 from triton_shard.errors import RowError, ShardError
-from triton_shard.job.folder import JobFolder
 from triton_shard.settings import Settings
-from triton_shard.shards.discovery import Shard, ShardFinder
+from triton_shard.shards.discovery import Shard
 from triton_shard.shards.row import Row
 
 _READ_BYTES = 128 * 2**20
@@ -60,9 +60,7 @@ class Plan:
 
 
 def make_plan(inputs: Sequence[str], settings: Settings, *, sample: int = 0, scan_all: bool = False) -> Plan:
-    finder = ShardFinder(inputs, is_output=lambda path: JobFolder(path).exists())
-    if not (shards := finder.find()):
-        raise finder.nothing_found()
+    shards = find_shards(inputs)
     maker = RequestMaker(settings, find_tokenizer(settings))
     plan = Plan(
         maker.prompts.describe(), len(shards), sum(shard.size for shard in shards), maker.tokenizer.max_model_len
@@ -107,11 +105,12 @@ def _rows(
     if not scan_all and plan.input_bytes > _READ_BYTES and len(shards) > _MOST_SHARDS:
         shards = [shards[position] for position in [0, *sorted(chance.sample(range(1, len(shards)), _MOST_SHARDS))]]
     share = 1 if scan_all else min(1, _READ_BYTES / max(1, sum(shard.size for shard in shards)))
+    options = read_options(settings)
     covered = rows = bytes_read = 0.0
     for shard in shards:
         count = size = 0
         try:
-            for row in shard.rows(read_options(settings)):
+            for row in shard.rows(options):
                 count, size = count + 1, size + row.size
                 yield shard, row
                 if share < 1 and size >= shard.size * share:

@@ -28,11 +28,17 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-# Templates are written against these options and helpers. Jinja's own `tojson` would escape HTML and sort keys.
+def to_json(value: Any, **options: Any) -> str:
+    """Jinja's own `tojson` would escape HTML and sort keys."""
+    settled: dict[str, Any] = {"ensure_ascii": False, **options}
+    return json.dumps(value, **settled)
+
+
+# Templates are written against these options and helpers.
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlock]
 )
-_ENVIRONMENT.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+_ENVIRONMENT.filters["tojson"] = to_json
 _ENVIRONMENT.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 

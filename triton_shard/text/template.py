@@ -1,6 +1,5 @@
 """`--template`: a prompt made from a row's fields."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,18 +8,19 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from triton_shard.errors import ErrorCode, RowError, UsageError
+from triton_shard.text.chat import to_json
 
 WHOLE_ROW = "row"
 
 
 def _printed(value: Any) -> Any:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value
+    return to_json(value) if isinstance(value, dict | list | bool) else value
 
 
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
 )
-_ENVIRONMENT.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+_ENVIRONMENT.filters["tojson"] = to_json
 
 
 class PromptTemplate:

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc as triton
 
+from triton_shard.driver.fleet import open_replica
 from triton_shard.driver.job import run_job
 from triton_shard.driver.prompts import read_options
-from triton_shard.driver.replica import open_replica
 from triton_shard.driver.single import stream_prompt
 from triton_shard.job.folder import JobFolder
 from triton_shard.job.survey import job_status

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests import scripted_engine, tiny_model
-from tests.support import ROOT, stream
-from triton_shard.driver.replica import open_replica
+from tests import tiny_model
+from tests.support import ROOT, run, saved_rows, stream, write_rows
+from triton_shard.driver.fleet import open_replica
 from triton_shard.errors import ServerError, UsageError
 from triton_shard.settings import Settings
 
@@ -15,14 +15,10 @@ from triton_shard.settings import Settings
 def foreign(tmp_path_factory):
     folder = tmp_path_factory.mktemp("foreign")
     model = str(tiny_model.write_model(folder / "model"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "triton_shard.server.launch.lay_out_repository",
-            lambda _, repository: shutil.copytree(ROOT / "tests" / "foreign_model", repository / "vllm_model"),
-        )
-        with open_replica(Settings.of(model=model, engine=scripted_engine.NAME, weights_dir=str(folder))) as replica:
-            patch.undo()
-            yield {"url": replica.server.url, "tokenizer": model}
+    shutil.copytree(ROOT / "tests" / "foreign_model", folder / "repository" / "vllm_model")
+    served = {"model": str(folder / "repository"), "trust_remote_code": True, "weights_dir": str(folder / "weights")}
+    with open_replica(Settings.of(**served)) as replica:
+        yield {"url": replica.server.url, "tokenizer": model}
 
 
 def test_the_prompt_is_not_echoed(foreign, run_rows):
@@ -45,12 +41,16 @@ def test_a_server_that_adds_bos_is_not_sent_one(foreign, run_rows):
     assert result["text"] == "got [user] Hi\n[assistant]"
 
 
-def test_an_unknown_error_is_the_servers_until_the_row_alone_is_shown_to_cause_it(foreign, run_rows, no_backoff):
-    with pytest.raises(ServerError, match="the engine is dead"):
-        run_rows("break", max_restarts=1, **foreign)
-    good, bad = run_rows("greet", "break", **foreign)
-    assert (good["text"], bad["error"]["code"]) == ("hi", "killed_server")
+def test_an_error_is_the_rows_once_the_server_has_answered_others_and_refused_it_twice(foreign, run_rows):
+    good, bad = run_rows("greet", "break", max_restarts=0, **foreign)
+    assert (good["text"], bad["error"]["code"]) == ("hi", "refused_by_server")
     assert "the engine is dead" in bad["error"]["message"]
+
+
+def test_an_error_that_every_request_gets_is_the_servers(foreign, tmp_path, no_backoff):
+    with pytest.raises(ServerError, match=r"(?s)the engine is dead.*after 2 restarts"):
+        run(write_rows(tmp_path / "in.jsonl", "greet", "greet"), top_k=13, max_restarts=2, **foreign)
+    assert saved_rows(tmp_path / "in.jsonl.out") == 0
 
 
 def test_a_long_row_is_streamed_to_tell_it_from_a_stall(foreign, run_rows):

@@ -138,6 +138,7 @@ def test_figures_come_from_real_counts(scripted, tmp_path):
         "device_days_per_billion_tokens_all_in": pytest.approx(11_574 / (10 / 32), rel=1e-4),
         **dict.fromkeys(["gpu_util_mean", "gpu_util_min", "gpu_util_max"]),
         "gpu_util_samples": 0,
+        "prompt_reuse": 16 / counts["input_tokens"],  # The one block that both scripts start with.
         "shards": {"a.jsonl": counts | {"attempts": 1}},
     }
 

@@ -1,4 +1,4 @@
-"""The default model on the real engine. transformers is the reference."""
+"""The default model on the default engine, beyond what test_behaviours.py asks of all engines."""
 
 import json
 import os
@@ -13,8 +13,10 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from tests.support import ROOT, cli, read_lines, stream
-from triton_shard.driver.replica import open_replica
+from tests import reference
+from tests.reference import PASSAGE, measured
+from tests.support import ROOT, cli, read_lines
+from triton_shard.driver.fleet import open_replica
 from triton_shard.errors import UsageError
 from triton_shard.settings import DEFAULT_MODEL, Settings
 from triton_shard.weights.cache import WeightsCache
@@ -23,41 +25,12 @@ from triton_shard.weights.sources import resolve_model
 pytestmark = [pytest.mark.model, pytest.mark.timeout(900)]
 
 EXAMPLES = [row for shard in sorted((ROOT / "examples/shards").iterdir()) for row in read_lines(shard)]
-PASSAGE = (
-    "The lighthouse keeper climbed the stairs each evening, trimmed the wick and wrote the weather in a book. " * 3
-)
 
 
 @pytest.fixture(scope="module")
 def url():
     with open_replica(Settings.of(dtype="float32")) as replica:
         yield replica.server.url
-
-
-@pytest.fixture(scope="module")
-def reference():
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    folder = resolve_model(DEFAULT_MODEL, WeightsCache()).folder
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-    def generate(row, max_tokens, **options):
-        if "messages" in row:
-            inputs = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True, return_tensors="pt")
-        else:
-            inputs = tokenizer(row["prompt"], return_tensors="pt")
-        length = inputs["input_ids"].shape[1]
-        new = model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens, **options)[0, length:]
-        # Where the limit cuts a character in two, transformers writes U+FFFD and we write nothing.
-        return tokenizer.decode(new, skip_special_tokens=True).removesuffix("\ufffd"), length, len(new)
-
-    return generate
-
-
-def measured(result):
-    return result["text"], result["input_tokens"], result["output_tokens"]
 
 
 def test_the_main_job(tmp_path):
@@ -87,18 +60,6 @@ def test_the_model_runs_from_a_tarball_at_a_url(files, tmp_path):
     assert len(files.requests) > 50
 
 
-def test_greedy_float32_equals_transformers(url, reference, run_rows):
-    rows = [{name: value for name, value in row.items() if name != "sampling_params"} for row in EXAMPLES[4:12]]
-    rows += [{"prompt": "é日🙂é日🙂é日🙂é日🙂"}, {"prompt": PASSAGE + "One"}, {"prompt": PASSAGE + "Then"}]
-    assert list(map(measured, run_rows(*rows, url=url, max_tokens=24))) == [reference(row, 24) for row in rows]
-
-
-def test_min_tokens_and_repetition_penalty_equal_transformers(url, reference, run_rows):
-    row = {"messages": [{"role": "user", "content": "Say hi."}]}
-    [result] = run_rows(row, url=url, max_tokens=24, min_tokens=20, repetition_penalty=1.3)
-    assert measured(result) == reference(row, 24, min_new_tokens=20, repetition_penalty=1.3)
-
-
 def test_a_full_kv_cache_changes_nothing(url, run_rows):
     rows = [f"{PASSAGE * (number % 2)}Story {number}: once" for number in range(12)]
     rows[::3] = [
@@ -108,17 +69,6 @@ def test_a_full_kv_cache_changes_nothing(url, run_rows):
     cramped = run_rows(*rows, dtype="float32", kv_cache_tokens=256, max_tokens=70, ignore_eos=True)
     assert list(map(measured, cramped)) == list(map(measured, roomy))
     assert (cramped[0]["text"], cramped[1]["output_tokens"]) == (PASSAGE[:104], 70)
-
-
-def test_sampled_rows_differ_and_repeat_under_a_seed(url, run_rows):
-    def texts(**settings):
-        rows = ["Once upon a time"] * 4
-        return [result["text"] for result in run_rows(*rows, url=url, temperature=1, max_tokens=12, **settings)]
-
-    first = texts(seed=1)
-    assert len(set(first)) == 4
-    assert texts(seed=1, concurrency=1) == first != texts(seed=2)
-    assert len(set(texts(top_k=1))) == len(set(texts(top_p=1e-9))) == 1
 
 
 def test_extreme_parameters_do_not_harm_the_batch(url, run_rows):
@@ -133,20 +83,11 @@ def test_extreme_parameters_do_not_harm_the_batch(url, run_rows):
     assert results[0]["text"] == results[1]["text"] == " Paris"
 
 
-def test_logprobs_equal_transformers(url, run_rows):
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    folder = resolve_model(DEFAULT_MODEL, WeightsCache()).folder
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    prompt = AutoTokenizer.from_pretrained(folder)("The sea is")["input_ids"]
-    overrides = [{}, {"temperature": 0.7, "top_p": 0.8, "min_p": 0.1}, {"choice": [" made of soup"]}]
+def test_logprobs_are_from_before_sampling_and_constraints(url, run_rows):
+    overrides = [{"temperature": 0.7, "top_p": 0.8, "min_p": 0.1}, {"choice": [" made of soup"]}]
     rows = [{"prompt": "The sea is", "sampling_params": each} for each in overrides]
     for result in run_rows(*rows, url=url, logprobs=True, max_tokens=14):
-        ids = [token["id"] for token in result["logprobs"]]
-        with torch.no_grad():
-            table = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 :].log_softmax(-1)
-        expected = [float(table[position, token]) for position, token in enumerate(ids)]
+        expected = reference.logprobs("The sea is", [token["id"] for token in result["logprobs"]])
         assert [token["logprob"] for token in result["logprobs"]] == pytest.approx(expected, abs=0.01)
 
 
@@ -193,12 +134,6 @@ def test_the_examples_run_as_documented(tmp_path):
     bodies = [line["response"]["body"] for line in read_lines(tmp_path / "batch_output.jsonl")]
     for kind, body in zip([ChatCompletion] * 3 + [Completion], bodies, strict=True):
         kind.model_validate(body, strict=True)
-
-
-def test_streamed_text_stops_exactly(url):
-    pieces = stream(url, "1, 2, 3,", stop=[", 6"])
-    assert "".join(piece.text for piece in pieces) == " 4, 5"
-    assert len(pieces) > 1
 
 
 def test_a_cached_model_needs_no_network():

@@ -108,7 +108,7 @@ def test_each_sample_has_its_own_result_and_seed_failed_ones_too(server, run_row
 
 def test_a_resumed_row_repeats_only_its_unfinished_sample(server, tmp_path):
     shard = write_rows(tmp_path / "in.jsonl", script(by_arrival=[script("A", wait=5), script("B", held=True)]))
-    with started("run", shard, "--url", server.url, "--n", 2, "--temperature", 1):
+    with started("run", shard, "--url", server.url, "--n", 2, "--temperature", 1, "--order", "file"):
         eventually(
             lambda: (
                 list(tmp_path.rglob("*.journal"))

@@ -12,13 +12,13 @@ HI = [{"role": "user", "content": "Hi"}]
 @pytest.mark.parametrize("template_in", ["chat_template.jinja", "tokenizer_config.json"])
 def test_the_chat_template_is_found_in_either_place(tmp_path, template_in):
     tokenizer = Tokenizer(read_tokenizer_spec(write_model(tmp_path / "model", template_in)))
-    assert tokenizer.encode_chat(HI).text == "<s>[user] Hi\n[assistant]"
+    assert tokenizer.draft_chat(HI).text == "<s>[user] Hi\n[assistant]"
 
 
 def test_a_missing_chat_template_is_named(tmp_path):
     tokenizer = Tokenizer(read_tokenizer_spec(write_model(tmp_path / "model", template_in=None)))
     with pytest.raises(RowError, match="no chat template"):
-        tokenizer.encode_chat(HI)
+        tokenizer.draft_chat(HI)
 
 
 def test_eos_ids_come_from_the_tokenizer_and_the_generation_config(tmp_path):

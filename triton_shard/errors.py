@@ -46,6 +46,7 @@ class ErrorCode(str, Enum):
     INVALID_PROMPT = "invalid_prompt"
     PROMPT_TOO_LONG = "prompt_too_long"
     INVALID_PARAMETER = "invalid_parameter"
+    REFUSED_BY_SERVER = "refused_by_server"
     KILLED_SERVER = "killed_server"
     OUTPUT_CUT_SHORT = "output_cut_short"
     OUTPUT_INVALID = "output_invalid"

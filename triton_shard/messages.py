@@ -1,6 +1,6 @@
 """What travels between the driver, the client and the hosted model."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -13,6 +13,13 @@ class Prompt(msgspec.Struct, frozen=True):
     text: str | None  # None for a row that gave ids.
     ids: list[int]
     truncated: bool = False
+
+
+class Draft(msgspec.Struct, frozen=True):
+    """A prompt that is yet to be tokenized, which is quicker with many at once."""
+
+    text: str
+    add_special_tokens: bool
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -64,6 +71,7 @@ class Announcement(msgspec.Struct, frozen=True):
     max_model_len: int
     num_gpus: int
     unsupported: tuple[str, ...]  # Sampling settings.
+    kv_cache_tokens: int | None = None
 
 
 class HostedModel(msgspec.Struct, frozen=True):
@@ -76,3 +84,32 @@ class HostedModel(msgspec.Struct, frozen=True):
     max_model_len: int | None
     kv_cache_tokens: int | None
     engine_args: dict[str, str]
+    tp: int = 1
+    gpus: int = 0  # That this replica has been given: `tp`, or none.
+    trust_remote_code: bool = False
+
+    def typed_engine_args(self) -> dict[str, Any]:
+        """Each value as JSON where it is that, else as text. A name may have hyphens, as on a command line."""
+        values = {}
+        for name, text in self.engine_args.items():
+            try:
+                value = msgspec.json.decode({"True": "true", "False": "false"}.get(text, text))
+            except msgspec.DecodeError:
+                value = text
+            values[name.lstrip("-").replace("-", "_")] = value
+        return values
+
+
+class Batch(msgspec.Struct, array_like=True):
+    """Many samples in one Triton request, each as its id, its prompt's ids and its `Sampling`."""
+
+    session: str  # The batches of one session are answered together, and cancelled together.
+    samples: list[tuple[int, list[int], msgspec.Raw]]
+
+
+class BatchReply(msgspec.Struct, array_like=True):
+    """What one step of the engine did for a session."""
+
+    started: list[int] = []  # Their prompts have been read.
+    outputs: list[tuple[int, Output]] = []
+    errors: list[tuple[int, str]] = []

@@ -36,16 +36,25 @@ class ServerSettings(Group, frozen=True):
         str | None,
         Meta(description=f"Hugging Face NAME[@REVISION], a folder, a tarball or its URL. [default: {DEFAULT_MODEL}]"),
     ] = None
-    engine: Annotated[str, Meta(description="auto, openvino, or MODULE:CLASS for an engine of your own.")] = "auto"
-    dtype: Annotated[
-        Literal["auto", "bfloat16", "float32"], Meta(description="auto is bfloat16 where the CPU has it, else float32.")
+    engine: Annotated[
+        str, Meta(description="auto, openvino, vllm, transformers, or MODULE:CLASS for an engine of your own.")
     ] = "auto"
-    tp: Annotated[Count, Meta(description="Triton ranks to start under mpirun.")] = 1
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32", "int8"],
+        Meta(description="auto is 16 bits where the device has them, else float32. int8 is OpenVINO's, for weights."),
+    ] = "auto"
+    gpus: Annotated[
+        Annotated[int, Meta(ge=0, lt=2**31)] | None,
+        Meta(description="GPUs to use; 0 is the CPU. With --url, how many the servers have. [default: all visible]"),
+    ] = None
+    tp: Annotated[
+        Count | None, Meta(description="Devices that share each copy of the model. [default: the fewest that fit it]")
+    ] = None
     max_model_len: Annotated[
         Count | None, Meta(description="Limit on a prompt plus its output, in tokens. [default: the model's context]")
     ] = None
     kv_cache_tokens: Annotated[
-        Count | None, Meta(description="Size of the KV cache. [default: what fits 4 GiB or a quarter of the memory]")
+        Count | None, Meta(description="Size of the KV cache. [default: what fits the GPU, or 4 GiB on a CPU]")
     ] = None
     weights_dir: Annotated[
         str | None, Meta(description="Where models are cached. [default: /weights if writable, else the user's cache]")
@@ -65,11 +74,25 @@ class ServerSettings(Group, frozen=True):
 class RemoteSettings(Group, frozen=True):
     """A server that is already running"""
 
-    url: Annotated[str | None, Meta(description="Its gRPC HOST:PORT. No server is started.")] = None
+    url: Annotated[
+        tuple[str, ...], Meta(description="Its gRPC HOST:PORT, or grpcs://HOST:PORT for TLS. Repeatable.")
+    ] = ()
+    bearer_token: Annotated[
+        str | None, Meta(description="Sent with each call. Prefer the variable TRITON_SHARD_BEARER_TOKEN.")
+    ] = None
+    tls_ca: Annotated[str | None, Meta(description="A PEM file of the certificates to trust.")] = None
     triton_model: Annotated[str | None, Meta(description="The Triton model to call, if it has several.")] = None
     tokenizer: Annotated[
         str | None, Meta(description="Hugging Face name, folder or file. A server of ours announces its own.")
     ] = None
+
+    def __post_init__(self) -> None:
+        urls = (url.strip() for each in self.url for url in each.split(","))  # A variable holds them with commas.
+        msgspec.structs.force_setattr(self, "url", tuple(dict.fromkeys(filter(None, urls))))
+        if self.bearer_token is not None:
+            msgspec.structs.force_setattr(self, "bearer_token", self.bearer_token.strip())
+            if not re.fullmatch("[!-~]+", self.bearer_token):
+                raise ValueError("bearer_token must be printable ASCII with no spaces")
 
 
 class InputSettings(Group, frozen=True):
@@ -153,6 +176,10 @@ class Sampling(Group, frozen=True):
     ] = ()
 
     @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5  # As in vLLM: dividing logits by less overflows.
+
+    @property
     def is_constrained(self) -> bool:
         return bool(self.choice) or self.json_schema is not None
 
@@ -221,7 +248,12 @@ class JobSettings(Group, frozen=True):
     limit: Annotated[
         Count | None, Meta(description="Do only the first rows, as a trial that a full run continues.")
     ] = None
-    concurrency: Annotated[Count, Meta(description="Most requests in flight.")] = 256
+    concurrency: Annotated[
+        Count | None, Meta(description="Most requests in flight at each replica. [default: follows the engine]")
+    ] = None
+    order: Annotated[
+        Literal["prefix", "file"], Meta(description="prefix sends rows that start alike together. Results keep theirs.")
+    ] = "prefix"
     stall_timeout: Annotated[Seconds, Meta(description="Seconds without progress before the server is restarted.")] = (
         300
     )

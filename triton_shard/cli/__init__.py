@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from triton_shard.cli import data, job, weights
-from triton_shard.cli.command import EXIT_ROWS_FAILED, Command, settings_options
+from triton_shard.cli.command import EXIT_NOT_FINISHED, EXIT_ROWS_FAILED, Command, printable, settings_options
 from triton_shard.settings import (
     GROUPS,
     InputSettings,
@@ -65,7 +65,7 @@ def run(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> Non
     TokenSettings,
     JobSettings,
     RedoSettings,
-    without=("limit", "concurrency", "stall_timeout", "max_restarts", "retry_failed", "retry_length"),
+    without=("limit", "concurrency", "order", "stall_timeout", "max_restarts", "retry_failed", "retry_length"),
     task="tokenize",
 )
 def tokenize(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
@@ -94,7 +94,7 @@ def _run_job(inputs: tuple[str, ...], output: Path | None, settings: Settings) -
 )
 def generate(prompt: str, settings: Settings) -> None:
     """Stream one completion to stdout. A PROMPT of - is read from stdin."""
-    from triton_shard.driver.replica import open_replica
+    from triton_shard.driver.fleet import open_replica
     from triton_shard.driver.single import stream_prompt
 
     text = sys.stdin.read() if prompt == "-" else prompt
@@ -115,17 +115,35 @@ def generate(prompt: str, settings: Settings) -> None:
 def serve(settings: Settings) -> None:
     """Keep a server up for `run --url` and `generate --url`.
 
-    Prints its gRPC HOST:PORT once it is ready. Stop it with Ctrl-C.
+    Prints its gRPC HOST:PORT once it is ready; with several replicas, all of theirs with commas. Stop it with Ctrl-C.
     """
-    from triton_shard.driver.replica import open_replica
+    from triton_shard.driver.fleet import open_fleet
 
-    with open_replica(settings) as replica:
-        assert replica.server
-        click.echo(f"Ready. HTTP is at {replica.server.http_url}, and the log is {replica.server.log}", err=True)
-        click.echo(replica.server.url)
+    with open_fleet(settings) as fleet:
+        servers = [replica.server for replica in fleet.replicas if replica.server]
+        for server in servers:
+            click.echo(f"Ready. HTTP is at {server.http_url}, and the log is {server.log}", err=True)
+        click.echo(",".join(server.url for server in servers))
         try:
             while True:
-                replica.server.check()
+                for server in servers:
+                    server.check()
                 time.sleep(0.5)
         except KeyboardInterrupt:
             click.echo("Stopping.", err=True)
+
+
+@main.command(cls=Command)
+@settings_options((ServerSettings, "model", "engine", "dtype", "gpus", "tp", "weights_dir", "tritonserver"))
+def doctor(settings: Settings) -> None:
+    """Show what this host has, what would be chosen, and what to do about anything missing.
+
+    Downloads and starts nothing. Exit status: 0 a server can start, 1 it cannot.
+    """
+    from triton_shard.server.doctor import examine
+
+    findings = examine(settings.server)
+    for subject, state, text in findings:
+        click.echo(printable(f"{subject:<15}{state:<7}{text}"))
+    if any(finding.state == "fault" for finding in findings):
+        sys.exit(EXIT_NOT_FINISHED)

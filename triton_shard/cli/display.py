@@ -76,6 +76,11 @@ def stats_lines(job: dict[str, Any]) -> dict[str, str]:
             f"{job['device_days_per_billion_tokens']:,.2f} {device}-days per billion output tokens, "
             f"{job['device_days_per_billion_tokens_all_in']:,.2f} all in"
         )
+        if job["num_gpus"]:
+            lines["GPUs"] = f"{job['num_gpus']}, at {job['tokens_per_sec_per_gpu']:,.1f} output tokens/s each"
+            lines["GPUs"] += f", {job['gpu_util_mean'] or 0:.0f}% busy" * bool(job["gpu_util_samples"])
+    if job["prompt_reuse"]:
+        lines["Tokens"] += f". About {job['prompt_reuse']:.0%} of those in were shared with an earlier prompt."
     lines["Rows"] += ". The job is not finished." * (not job["complete"])
     return lines
 

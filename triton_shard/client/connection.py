@@ -1,56 +1,72 @@
 """Connects to a server and learns what it serves."""
 
-import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import grpc
 import msgspec
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from triton_shard.client.channel import Endpoint
 from triton_shard.client.dialect import Dialect
-from triton_shard.client.streams import Stream, grpc_errors
-from triton_shard.client.tensors import Reply, RequestBuilder
+from triton_shard.client.llm_api_dialect import LlmApiDialect
+from triton_shard.client.raw_ids_dialect import RawIdsDialect
+from triton_shard.client.streams import BatchStream, RequestStream, Stream, grpc_errors
+from triton_shard.client.tensors import Reply, RequestBuilder, Signature
 from triton_shard.client.vllm_dialect import VllmDialect
 from triton_shard.errors import ServerError, UsageError
 from triton_shard.messages import Announcement, ModelIdentity, TokenizerSpec
+from triton_shard.settings import Sampling
 from triton_shard.text.tokenizer import Tokenizer
 
 _HANDSHAKE_SECONDS = 60
+_DIALECTS: tuple[type[Dialect], ...] = (VllmDialect, RawIdsDialect, LlmApiDialect)
 
 
 @dataclass(frozen=True)
 class Target:
-    url: str
+    """All but the endpoint and `server_id` is for a server that does not announce it."""
+
+    endpoint: Endpoint
     triton_model: str | None = None
-    tokenizer: TokenizerSpec | None = None  # For a server that announces none.
+    tokenizer: TokenizerSpec | None = None
     max_model_len: int | None = None
+    kv_cache_tokens: int | None = None
+    identity: ModelIdentity | None = None
     server_id: str | None = None  # Of a server that we started.
 
 
-@dataclass(frozen=True)
 class Connection:
-    url: str
-    identity: ModelIdentity
-    tokenizer: Tokenizer
-    num_gpus: int
-    unsupported: tuple[str, ...]  # Sampling settings.
-    reports_progress: bool
-    _model_name: str
-    _stub: Any
-    _dialect: Dialect
+    def __init__(self, stub: Any, endpoint: Endpoint, signature: Signature, served: Announcement) -> None:
+        self.url = endpoint.address
+        self.served = served
+        self.tokenizer = Tokenizer(
+            served.tokenizer, None if served.max_model_len == sys.maxsize else served.max_model_len
+        )
+        self.can_stream = signature.is_decoupled
+        self.reports_progress = signature.has("report_progress")
+        self.dialect = next(each for each in _DIALECTS if each.matches(signature))(signature, self.tokenizer)
+        self.signature = signature
+        self._open_call = partial(stub.ModelStreamInfer, metadata=endpoint.metadata)
 
-    @property
-    def takes_ids(self) -> bool:
-        return self._dialect.takes_ids
+    def check(self, sampling: Sampling) -> None:
+        """Raises `RowError` for what the server would not honour."""
+        sampling.refuse(self.served.unsupported)
+        self.dialect.check(sampling)
 
     @contextmanager
-    def stream(self, *, replies_in_pieces: bool = False) -> Iterator[Stream[Any]]:
+    def stream(self, *, always_streams: bool = False, in_pieces: bool = False) -> Iterator[Stream[Any]]:
         """Requests that are unfinished when the block ends are cancelled."""
-        stream: Stream[Any] = Stream(self._stub, self.url, self._dialect, replies_in_pieces)
+        stream: Stream[Any]
+        if self.signature.has("batch") and not (always_streams or in_pieces):
+            stream = BatchStream(self._open_call, self.url, self.signature)
+        else:
+            stream = RequestStream(
+                self._open_call, self.url, self.dialect, always_streams=always_streams, in_pieces=in_pieces
+            )
         try:
             yield stream
         finally:
@@ -61,61 +77,71 @@ class Connection:
         if not self.reports_progress:
             return None
         with grpc_errors(self.url):
-            return int(await _ask(self._stub, self._model_name, "report_progress", "progress", timeout=None))
+            return int(await _ask(self._open_call, self.signature, "report_progress", "progress"))
 
 
 @asynccontextmanager
 async def connect(target: Target) -> AsyncIterator[Connection]:
-    options = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
-    if target.server_id or re.match(r"(localhost|127\.[\d.]+|\[::1\]):", target.url):
-        options.append(("grpc.enable_http_proxy", 0))
-    async with grpc.aio.insecure_channel(target.url, options) as channel:
-        with grpc_errors(target.url):
+    async with target.endpoint.open() as channel:
+        with grpc_errors(target.endpoint.address):
             connection = await _handshake(service_pb2_grpc.GRPCInferenceServiceStub(channel), target)
         yield connection
 
 
 async def _handshake(stub: Any, target: Target) -> Connection:
-    metadata = await stub.ServerMetadata(service_pb2.ServerMetadataRequest(), timeout=_HANDSHAKE_SECONDS)
+    url, options = target.endpoint.address, {"timeout": _HANDSHAKE_SECONDS, "metadata": target.endpoint.metadata}
+    metadata = await stub.ServerMetadata(service_pb2.ServerMetadataRequest(), **options)
     if target.server_id and metadata.name != target.server_id:
-        raise ServerError(f"another server answers at {target.url}")
-    name = await _choose_model(stub, target)
-    config = (await stub.ModelConfig(service_pb2.ModelConfigRequest(name=name), timeout=_HANDSHAKE_SECONDS)).config
-    inputs = frozenset(tensor.name for tensor in config.input)
-    if not VllmDialect.matches(inputs):
-        raise UsageError(f"the model {name!r} at {target.url} does not have the inputs of NVIDIA's vLLM backend")
-
-    if "describe" in inputs:
-        description = await _ask(stub, name, "describe", "description", _HANDSHAKE_SECONDS)
-        announced = msgspec.json.decode(description, type=Announcement)
-        identity, num_gpus, unsupported = announced.identity, announced.num_gpus, announced.unsupported
-        tokenizer = Tokenizer(announced.tokenizer, min(announced.max_model_len, target.max_model_len or sys.maxsize))
+        raise ServerError(f"another server answers at {url}")
+    index = await stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True), **options)
+    configs = {
+        name: (await stub.ModelConfig(service_pb2.ModelConfigRequest(name=name), **options)).config
+        for name in sorted({model.name for model in index.models})
+    }
+    signature = _choose_model(configs, target)
+    limit = target.max_model_len or sys.maxsize
+    if signature.has("describe"):
+        description = await _ask(partial(stub.ModelStreamInfer, **options), signature, "describe", "description")
+        served = msgspec.json.decode(description, type=Announcement)
+        served = msgspec.structs.replace(served, max_model_len=min(served.max_model_len, limit))
     elif target.tokenizer:
-        identity, num_gpus, unsupported = ModelIdentity(name), 0, ()
-        tokenizer = Tokenizer(target.tokenizer, target.max_model_len or target.tokenizer.context_length)
+        limit = target.max_model_len or target.tokenizer.context_length or limit
+        identity = target.identity or ModelIdentity(signature.name)
+        served = Announcement(identity, target.tokenizer, limit, 0, (), target.kv_cache_tokens)
     else:
-        raise UsageError(f"the server at {target.url} does not announce its tokenizer: give --tokenizer")
-    dialect = VllmDialect(name, inputs, tokenizer)
-    unsupported += dialect.unsupported
-    return Connection(
-        target.url, identity, tokenizer, num_gpus, unsupported, "report_progress" in inputs, name, stub, dialect
-    )
+        raise UsageError(f"the server at {url} does not announce its tokenizer: give --tokenizer")
+    return Connection(stub, target.endpoint, signature, served)
 
 
-async def _choose_model(stub: Any, target: Target) -> str:
-    index = await stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True), timeout=_HANDSHAKE_SECONDS)
-    names: list[str] = sorted({model.name for model in index.models})
-    if target.triton_model in names:
-        return str(target.triton_model)
-    if target.triton_model is None and len(names) == 1:
-        return names[0]
-    raise UsageError(f"give --triton-model one of the models that are ready at {target.url}: {', '.join(names)}")
+def _choose_model(configs: dict[str, Any], target: Target) -> Signature:
+    """Models go by their tensors, since their names are free. One that wraps another gives way to it."""
+    signatures = {name: Signature.of(config) for name, config in configs.items()}
+    usable = [name for name, each in signatures.items() if any(dialect.matches(each) for dialect in _DIALECTS)]
+    url, wanted = target.endpoint.address, target.triton_model
+    if not configs:
+        raise ServerError(f"the server at {url} has no model that is ready")
+    if wanted in configs and wanted not in usable:
+        # TensorRT-LLM's ensemble and BLS models lose spaces, miss stops and give no finish reason.
+        inner = [step.model_name for step in configs[wanted].ensemble_scheduling.step]
+        if not inner and signatures[wanted].has("text_input", "max_tokens"):
+            inner = [signatures[wanted].parameters.get("tensorrt_llm_model_name", ""), "tensorrt_llm"]
+        usable = [name for name in inner if name in usable][:1]
+    elif wanted:
+        usable = [wanted] if wanted in usable else []
+    if len(usable) == 1:
+        return signatures[usable[0]]
+    if not usable and wanted in (None, *configs):
+        raise UsageError(
+            f"{wanted or 'no model'} at {url} has {'neither' if wanted else 'either'} the inputs of NVIDIA's vLLM "
+            f"backend {'nor' if wanted else 'or'} those of TensorRT-LLM's"
+        )
+    raise UsageError(f"give --triton-model one of the models that are ready at {url}: {', '.join(usable or configs)}")
 
 
-async def _ask(stub: Any, model_name: str, question: str, answer: str, timeout: float | None) -> bytes:
-    builder = RequestBuilder(model_name, question)
-    builder.add_flag(question, True)
-    replies = [Reply(each) async for each in stub.ModelStreamInfer([builder.message], timeout=timeout)]
+async def _ask(open_call: Any, signature: Signature, question: str, answer: str) -> bytes:
+    builder = RequestBuilder(signature, question)
+    builder.add(**{question: True})
+    replies = [Reply(each) async for each in open_call([builder.message])]
     if not replies or replies[0].error:
         raise ServerError(f"the server could not answer `{question}`: {replies[0].error if replies else 'it hung up'}")
     return replies[0].first_bytes(answer)

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from triton_shard.client.tensors import Reply, RequestBuilder
-from triton_shard.errors import ServerError
-from triton_shard.messages import FinishReason, Output, Request, TokenLogprob
+from triton_shard.client.dialect import finish_reason
+from triton_shard.client.tensors import Reply, RequestBuilder, Signature
+from triton_shard.messages import Output, Request, TokenLogprob
 from triton_shard.settings import Sampling
 from triton_shard.text.tokenizer import Tokenizer
 
@@ -15,35 +15,32 @@ _EXTRAS = ("exclude_input_in_output", "return_finish_reason", "return_num_input_
 
 
 class VllmDialect:
-    """Sends only the inputs that the server declares: older versions know fewer."""
-
-    def __init__(self, model_name: str, inputs: frozenset[str], tokenizer: Tokenizer) -> None:
-        self._model_name = model_name
-        self._inputs = inputs
+    def __init__(self, signature: Signature, tokenizer: Tokenizer) -> None:
+        self._signature = signature
         self._tokenizer = tokenizer
-        self.takes_ids = "input_ids" in inputs
-        self.unsupported = () if "return_logprobs" in inputs else ("logprobs",)
+        self.takes_ids = signature.has("input_ids")
 
     @staticmethod
-    def matches(inputs: frozenset[str]) -> bool:
-        return inputs >= {"text_input", "sampling_parameters", "stream", "exclude_input_in_output"}
+    def matches(signature: Signature) -> bool:
+        return signature.has("text_input", "sampling_parameters", "stream", "exclude_input_in_output")
+
+    def check(self, sampling: Sampling) -> None:
+        sampling.refuse(() if self._signature.has("return_logprobs") else ("logprobs",))
 
     def encode(self, request_id: str, request: Request, *, stream: bool) -> tuple[Any, "_Decoder"]:
-        builder = RequestBuilder(self._model_name, request_id)
+        builder = RequestBuilder(self._signature, request_id)
         if self.takes_ids:
-            builder.add_ids("input_ids", request.prompt.ids)
+            builder.add_array("input_ids", request.prompt.ids)
         else:
             assert request.prompt.text is not None
-            builder.add_bytes("text_input", self._tokenizer.without_added_bos(request.prompt.text).encode())
-        builder.add_bytes("sampling_parameters", msgspec.json.encode(_parameters(request.sampling)))
-        builder.add_flag("stream", stream)
-        if request.sampling.logprobs:
-            builder.add_flag("return_logprobs", True)
-        for name in _EXTRAS:
-            if name in self._inputs:
-                builder.add_flag(name, True)
-        counter = None if "return_num_output_tokens" in self._inputs else self._tokenizer
+            builder.add(text_input=self._tokenizer.without_added_bos(request.prompt.text).encode())
+        builder.add(sampling_parameters=msgspec.json.encode(_parameters(request.sampling)), stream=stream)
+        builder.add(return_logprobs=request.sampling.logprobs or None, **dict.fromkeys(_EXTRAS, True))
+        counter = None if self._signature.has("return_num_output_tokens") else self._tokenizer
         return builder.message, _Decoder(len(request.prompt.ids), request.sampling.max_tokens, counter)
+
+    def encode_stop(self, request_id: str) -> None:
+        """The server applies the stops itself."""
 
 
 def _parameters(sampling: Sampling) -> dict[str, Any]:
@@ -87,16 +84,6 @@ class _Decoder:
         self._output_tokens += new_tokens
         self._input_tokens = reply.first_uint32("num_input_tokens") or self._input_tokens
         self._reported_reason = reply.first_bytes("finish_reason") or self._reported_reason
-        reason = self._finish_reason() if reply.is_final else None
+        is_at_limit = self._output_tokens >= self._max_tokens
+        reason = finish_reason(self._reported_reason, is_at_limit=is_at_limit) if reply.is_final else None
         return Output(text, reason, self._input_tokens, new_tokens, _logprobs(reply.first_bytes("logprobs")))
-
-    def _finish_reason(self) -> FinishReason:
-        match self._reported_reason:
-            case b"stop":
-                return "stop"
-            case b"length":
-                return "length"
-            case b"" | b"None":
-                return "length" if self._output_tokens >= self._max_tokens else "stop"
-        # Such as vLLM's `abort`: the text is cut short, and must not pass for a result.
-        raise ServerError(f"the server ended a request with {self._reported_reason.decode(errors='replace')!r}")

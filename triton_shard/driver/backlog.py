@@ -69,6 +69,17 @@ class Backlog(ExitStack):
     def awaits_publishing(self) -> bool:
         return not self._may_publish and any(source.failure is None for source in self.open_shards())
 
+    @property
+    def is_reading(self) -> bool:
+        """In the middle of a shard, so that reading more claims no other."""
+        return self._reading is not None
+
+    def take_rows_of_one_shard(self) -> list[PendingRow]:
+        rows = [self.unsent.popleft()]
+        while self.unsent and self.unsent[0].source is rows[0].source:
+            rows.append(self.unsent.popleft())
+        return rows
+
     def allow_publishing(self) -> None:
         """Results may appear once job.json says what they are."""
         self._may_publish = True
@@ -187,6 +198,7 @@ class Backlog(ExitStack):
         while not self._stopping.wait(max(0.0, due - time.monotonic())):
             due = time.monotonic() + _SAVE_SECONDS
             self._membership.check()
+            self._log.sample_gpus()
             self._save()
 
     def _save(self) -> None:

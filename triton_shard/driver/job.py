@@ -71,7 +71,7 @@ def run_job(
                 raise
         job.check_nothing_was_refused()
         _check_finished(folder, {shard.name for shard in job.find()}, is_trial=bool(settings.job.limit))
-        this_run = figures(worker_log.totals, [worker_log.snapshot("ended")]) if worker_log.server_starts else None
+        this_run = figures(worker_log.totals, [worker_log.snapshot("ended")]) if worker_log.has_begun else None
         if settings.job.limit and not (stats := job_stats(folder))["complete"]:
             write_trial(folder, settings.job.limit)
             return JobReport(folder, stats, this_run)

@@ -1,228 +1,181 @@
-"""Keeps a window of requests in flight, across shards and across servers, and records what comes back."""
+"""What all of a worker's replicas share: the rows that are left, and the knowledge of when none are."""
 
 import asyncio
 import json
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import msgspec
 
-from triton_shard.client.connection import Connection
-from triton_shard.client.streams import Stream
 from triton_shard.driver.backlog import Backlog
-from triton_shard.driver.open_shard import PendingRow
+from triton_shard.driver.intake import Intake
+from triton_shard.driver.recorder import Recorder
 from triton_shard.driver.replica import first_to_end
 from triton_shard.driver.requests import RequestMaker
-from triton_shard.driver.row_failures import RowFailures
-from triton_shard.driver.stall import watch_for_stall
-from triton_shard.driver.suspects import Sample, Suspects
-from triton_shard.errors import ErrorCode, RowError, ServerError, StallError
+from triton_shard.driver.sample import Sample
+from triton_shard.driver.suspects import Suspects
+from triton_shard.errors import ErrorCode, RowError
 from triton_shard.job.events import WorkerLog
 from triton_shard.job.folder import JobFolder
-from triton_shard.job.journal import Journal
-from triton_shard.job.result import Origin, Totals, make_result, sample_seed
+from triton_shard.job.result import Totals
 from triton_shard.job.roster import read_roster
 from triton_shard.job.saved_results import saved_lines
 from triton_shard.messages import Output, Request
 from triton_shard.settings import Settings
-from triton_shard.text.constraints import check_output
 
 _POLL_SECONDS = 0.25
-_ROWS_BETWEEN_YIELDS = 64  # Rows that are refused never wait, and would starve the other tasks.
+_HEAD_START_SECONDS = 0.5  # For reading ahead, before the first row is sent in ignorance of those that follow it.
+_FAILED_ROWS_AT_ONCE = 64  # They never wait, and would starve the other tasks.
 _CONTROL_TOKENS = 8
 
 
+class Taker(Protocol):
+    last_key: bytes
+
+    @property
+    def is_idle(self) -> bool: ...
+    @property
+    def is_hungry(self) -> bool: ...
+    def wake(self) -> None: ...
+
+
 class Pipeline:
-    """`run` is called for each server in turn, with `server_failed` between. `earlier` is the job's work so far."""
+    """`earlier` is the job's work so far."""
 
     def __init__(self, folder: JobFolder, backlog: Backlog, worker_log: WorkerLog, earlier: Totals) -> None:
-        self.failures = 0  # Of servers, in a row, with no progress between them.
+        self.takers: list[Taker] = []
+        self.suspects = Suspects()
+        self.control: Request | None = None  # A request of this job that is known to work.
+        self.log = worker_log
         self._folder = folder
         self._backlog = backlog
-        self._log = worker_log
-        self._suspects = Suspects()
-        self._in_flight: dict[Sample, None] = {}
-        self._control: Request | None = None  # A request of this job that is known to work.
-        self._streams_everything = self._reports_progress = False
-        self._row_failures = RowFailures(earlier)
+        self._recorder = Recorder(backlog, worker_log, earlier)
+        self._intake: Intake | None = None
+        self._has_read_ahead = False
 
     @property
     def has_unfinished_rows(self) -> bool:
-        return bool(self._suspects)
+        return bool(self.suspects or (self._intake and self._intake.look_ahead))
 
-    async def run(self, connection: Connection, settings: Settings, requests: RequestMaker) -> None:
+    def begin(self, settings: Settings, requests: RequestMaker, *, takes_ids: bool) -> None:
+        """Rows can be prepared once a server has told us its tokenizer."""
+        if self._intake is None:
+            self._settings, self._requests = settings, requests
+            self._recorder.marks_truncation = bool(settings.prompt.truncate)
+            self._intake = Intake(settings, requests, self._recorder, takes_ids=takes_ids)
+            self._backlog.callback(self._intake.look_ahead.close)
+
+    async def run(self, replicas: Sequence[Callable[[], Awaitable[None]]]) -> None:
         """Returns when there is nothing more to claim, unless it is to watch for more."""
-        self._settings = settings
-        self._requests = requests
-        self._answered = asyncio.Event()
-        self._reports_progress = connection.reports_progress
-        with connection.stream(replies_in_pieces=self._streams_everything) as stream:
-            stall = watch_for_stall(connection, stream, settings.job.stall_timeout)
-            await first_to_end(self._feed(stream), self._collect(stream), self._watch_backlog(), stall)
+        self._changed = asyncio.Event()
+        await first_to_end(self._supply(), *(keep_serving() for keep_serving in replicas), self._watch_backlog())
 
-    def server_failed(self, error: ServerError) -> None:
-        caught, self._in_flight = list(self._in_flight), {}
-        if isinstance(error, StallError) and not self._reports_progress and not self._streams_everything:
-            # With one reply per row, long rows look the same. Token by token they do not.
-            self._streams_everything = True
-            self._suspects.on_trial = []
-        self.failures += 1
-        self._suspects.server_failed(caught, str(error).partition("\nThe whole log")[0])
-        for source in self._backlog.open_shards():
-            source.status.last_error = str(error)
+    def notice(self) -> None:
+        """A taker has come, gone, or changed what it wants."""
+        self._changed.set()
 
-    async def _feed(self, stream: Stream[Sample | None]) -> None:
-        backlog, suspects, job = self._backlog, self._suspects, self._settings.job
-        await self._hold_trials(stream)
-        while True:
+    def take(self, taker: Taker) -> list[Sample]:
+        """Samples that have been sent before, else those of the row that suits the taker best."""
+        if self.suspects.to_resend:
+            return [self.suspects.to_resend.popleft()]
+        assert self._intake
+        for _ in range(_FAILED_ROWS_AT_ONCE):
             # Where every row so far has failed, those in flight decide whether to go on.
-            on_probation = self._row_failures.is_hopeless
-            if len(self._in_flight) >= job.concurrency:
-                await self._next_answer()
-            elif suspects.to_resend:
-                self._send(stream, suspects.to_resend.popleft())
-            elif on_probation and self._in_flight:
-                await self._next_answer()
-            elif backlog.unsent:
-                if on_probation:
-                    raise self._row_failures.giving_up()
-                self._take(backlog.unsent.popleft())
-                if self._row_failures.rows_taken % _ROWS_BETWEEN_YIELDS == 0:
-                    await asyncio.sleep(0)
-            elif await asyncio.shield(asyncio.wrap_future(backlog.read_more())):
-                continue
-            elif self._in_flight:
-                await first_to_end(self._drain(), asyncio.sleep(_POLL_SECONDS))
-            else:
-                self._record_blamed()
-                if not job.watch:
-                    return
-                await asyncio.sleep(_POLL_SECONDS)
-                self._log.resume()
+            if not (self._intake.look_ahead and self._has_read_ahead) or self._recorder.failures.is_hopeless:
+                return []
+            others = [other.last_key for other in self.takers if other is not taker and other.last_key]
+            taker.last_key, samples = self._intake.take(taker.last_key, others)
+            if samples:
+                return samples
+        taker.wake()
+        return []
 
-    async def _hold_trials(self, stream: Stream[Sample | None]) -> None:
-        suspects, controls = self._suspects, 0
-        if suspects.trials and not self._control:
-            self._control = await asyncio.to_thread(self._earlier_success)
-        while suspects.trials:
-            while controls < suspects.controls_needed():
-                stream.send(None, self._control or self._plain_request())
-                await self._next_answer()
-                controls += 1
-            # Without a row that is known to work, the fault may yet be the server's, so its failures add up.
-            if self._control:
-                self.failures = 0
-            for sample in suspects.begin_trial():
-                self._send(stream, sample)
-            await self._drain()
-            suspects.on_trial = []
-        if self._control:
-            self._record_blamed()
+    def record(self, sample: Sample, outcome: Output | RowError) -> None:
+        self._recorder.record(sample, outcome)
+        if isinstance(outcome, Output):
+            self.control = sample.request
+            self.record_blamed()
 
-    def _take(self, pending: PendingRow) -> None:
-        self._row_failures.rows_taken += 1
-        source, index, row = pending
-        seed_of = partial(sample_seed, self._settings.sampling.seed or 0, source.shard.name, index)
-        requests, failure = [], row.error
-        try:
-            requests = [] if failure else self._requests.make(row.fields, seed_of)
-        except RowError as error:
-            failure = error
-        journal = _journal(pending)
-        samples = journal.samples_of(index) or len(requests) or self._requests.samples_of_failed(row.fields)
-        if requests and len(requests) != samples:  # Only if another engine refused it, and not all was saved.
-            failure = RowError(ErrorCode.INVALID_PARAMETER, "an earlier attempt refused this row (see --retry-failed)")
-        place = source.shard.locate(row, by_name=True)
-        origin = Origin(source.shard.name, index, place, row, self._requests.kept_input(row), samples)
-        for number in [number for number in range(samples) if not journal.has_sample(index, number)]:
-            if failure:
-                self._record(pending, origin, number, seed_of(number), None, failure)
-            else:
-                self._suspects.to_resend.append(Sample(pending, origin, number, requests[number]))
-
-    def _send(self, stream: Stream[Sample | None], sample: Sample) -> None:
-        self._in_flight[sample] = None
-        stream.send(sample, sample.request)
-
-    async def _collect(self, stream: Stream[Sample | None]) -> NoReturn:
-        while True:
-            sample, outcome = await stream.receive()
-            self._answered.set()
-            if sample is None:
-                continue
-            del self._in_flight[sample]
-            self.failures = 0
-            self._record_sample(sample, outcome)
-            if isinstance(outcome, Output):
-                self._control = sample.request
-                self._record_blamed()
-
-    def _record_blamed(self) -> None:
-        while self._suspects.blamed:
-            sample, cause = self._suspects.blamed.pop()
+    def record_blamed(self) -> None:
+        while self.suspects.blamed:
+            sample, cause = self.suspects.blamed.pop()
             message = f"this row alone brought a working server down, twice: {cause}"
-            self._record_sample(sample, RowError(ErrorCode.KILLED_SERVER, message))
+            self._recorder.record(sample, RowError(ErrorCode.KILLED_SERVER, message))
 
-    def _record_sample(self, sample: Sample, outcome: Output | RowError) -> None:
-        request = sample.request
-        output, error = (
-            (None, outcome) if isinstance(outcome, RowError) else (outcome, check_output(request.sampling, outcome))
-        )
-        self._record(
-            sample.pending, sample.origin, sample.number, request.sampling.seed, output, error, request.prompt.truncated
-        )
+    def note_failure(self, message: str) -> None:
+        for source in self._backlog.open_shards():
+            source.status.last_error = message
 
-    def _record(
-        self,
-        pending: PendingRow,
-        origin: Origin,
-        sample: int,
-        seed: int | None,
-        output: Output | None,
-        error: RowError | None,
-        truncated: bool = False,
-    ) -> None:
-        if error:
-            self._row_failures.note(pending, error)
-        else:
-            self._row_failures.note_success()
-        journal = _journal(pending)
-        extras = {"truncated": truncated} if self._settings.prompt.truncate else {}
-        journal.append(make_result(origin, sample, seed, output, error, extras), also=self._log.totals)
-        is_whole = journal.has_row(pending.index)
-        self._backlog.rows_finished(pending.source, is_whole, pending.row.size * is_whole)
-
-    def _earlier_success(self) -> Request | None:
+    def find_earlier_control(self) -> None:
         for name in read_roster(self._folder):
             for record in map(json.loads, saved_lines(self._folder.shard(name))):
                 if record["error"] is None:
                     with suppress(RowError):
-                        return self._requests.make(record["input"], lambda _: 0)[0]
+                        self.control = self._requests.make(record["input"], lambda _: 0)[0]
+                        return
                     break  # --keep-fields has dropped its prompt.
-        return None
 
-    def _plain_request(self) -> Request:
-        sampling = self._settings.sampling
-        short = msgspec.structs.replace(
-            sampling, max_tokens=min(_CONTROL_TOKENS, sampling.max_tokens), min_tokens=0, n=1
-        )
-        return Request(self._requests.tokenizer.encode("Hello"), short)
+    def quick_control(self) -> Request:
+        """A few tokens of the control, or with none, of a plain prompt under the job's settings."""
+        request = self.control or Request(self._requests.tokenizer.encode("Hello"), self._settings.sampling)
+        tokens = min(_CONTROL_TOKENS, request.sampling.max_tokens)
+        return Request(request.prompt, msgspec.structs.replace(request.sampling, max_tokens=tokens, min_tokens=0, n=1))
 
-    async def _next_answer(self) -> None:
-        self._answered.clear()
-        await self._answered.wait()
+    async def _supply(self) -> None:
+        while not self.takers:
+            await self._next_change()
+        assert self._intake
+        backlog, look_ahead, started = self._backlog, self._intake.look_ahead, time.monotonic()
+        next_claim = 0.0
+        while True:
+            has_rows = bool(look_ahead or self.suspects.to_resend)
+            is_idle = bool(self.takers) and all(taker.is_idle for taker in self.takers)
+            is_idle = is_idle and not (self.suspects.trials or self.suspects.unsettled)
+            if backlog.unsent and not look_ahead.is_full:
+                await self._intake.add(backlog.take_rows_of_one_shard())
+                if (
+                    not (backlog.is_reading and self._intake.by_prefix)
+                    or time.monotonic() > started + _HEAD_START_SECONDS
+                ):
+                    self._has_read_ahead = True
+                self._wake_takers()
+            elif backlog.is_reading and not look_ahead.is_full:
+                await self._read_more()
+            elif not self._has_read_ahead:
+                self._has_read_ahead = True
+                self._wake_takers()
+            elif has_rows:
+                if is_idle and self._recorder.failures.is_hopeless and not self.suspects.to_resend:
+                    raise self._recorder.failures.giving_up()
+                await self._next_change()
+            elif is_idle or (time.monotonic() >= next_claim and any(taker.is_hungry for taker in self.takers)):
+                if await self._read_more():
+                    continue
+                next_claim = time.monotonic() + _POLL_SECONDS
+                if is_idle:
+                    self.record_blamed()
+                    if not self._settings.job.watch:
+                        return
+                    await asyncio.sleep(_POLL_SECONDS)
+                    self.log.resume()
+            else:
+                await self._next_change()
 
-    async def _drain(self) -> None:
-        while self._in_flight:
-            await self._next_answer()
+    async def _read_more(self) -> bool:
+        return await asyncio.shield(asyncio.wrap_future(self._backlog.read_more()))
+
+    async def _next_change(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+
+    def _wake_takers(self) -> None:
+        for taker in self.takers:
+            taker.wake()
 
     async def _watch_backlog(self) -> NoReturn:
         while True:
             self._backlog.check()
             await asyncio.sleep(_POLL_SECONDS)
-
-
-def _journal(pending: PendingRow) -> Journal:
-    assert isinstance(pending.source.sink, Journal)
-    return pending.source.sink
+            self._wake_takers()

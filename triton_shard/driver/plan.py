@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from triton_shard.driver.fleet import find_tokenizer
 from triton_shard.driver.job_inputs import find_shards
 from triton_shard.driver.prompts import read_options
-from triton_shard.driver.replica import find_tokenizer
 from triton_shard.driver.requests import RequestMaker
 from triton_shard.errors import RowError, ShardError
 from triton_shard.settings import Settings

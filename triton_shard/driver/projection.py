@@ -15,15 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_shard.client.connection import Connection
+from triton_shard.driver.fleet import open_fleet
 from triton_shard.driver.job import run_job
 from triton_shard.driver.plan import Plan
-from triton_shard.driver.replica import open_replica
 from triton_shard.driver.single import stream_prompt
 from triton_shard.errors import UsageError
 from triton_shard.job.saved_results import saved_lines
-from triton_shard.settings import InputSettings, OutputSettings, Settings
+from triton_shard.settings import InputSettings, OutputSettings, ServerSettings, Settings
 
 _PROBE_TOKENS = 24
+_USUAL_WIDTH = 256
 _MOST_SIMULATED = 100_000
 
 
@@ -44,27 +45,32 @@ class Projection:
 
 def project(plan: Plan, settings: Settings) -> Projection:
     start = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, open_replica(settings) as replica:
+    with tempfile.TemporaryDirectory() as folder, open_fleet(settings, most_replicas=1) as fleet:
+        replica, replicas = fleet.replicas[0], len(fleet.replicas)
         load_seconds = time.monotonic() - start
         step_seconds = replica.run(_time_a_step)
         shard = Path(folder, "sample.jsonl")
         shard.write_text("".join(row + "\n" for row in plan.random_rows), encoding="utf-8")
         # The rows have been read, and the server has been started.
-        spent = {*InputSettings.__struct_fields__, *OutputSettings.__struct_fields__, "model"} - {"field"}
+        spent = {name for group in (InputSettings, OutputSettings, ServerSettings) for name in group.__struct_fields__}
+        spent -= {"field", "kv_cache_tokens", "weights_dir"}
         given = {name: value for name, value in settings.given.items() if name not in spent}
-        report = run_job([str(shard)], None, Settings.of("generate", **given | {"url": replica.target.url}))
+        given |= {"url": settings.remote.url[:1] or replica.target.endpoint.address, "tokenizer": fleet.tokenizer}
+        given |= {"max_model_len": replica.target.max_model_len}
+        report = run_job([str(shard)], None, Settings.of("generate", **given))
         records = map(json.loads, saved_lines(report.folder.shard(shard.name)))
         lengths = [record["output_tokens"] for record in records if record["output_tokens"]]
     if not lengths:
         raise UsageError("no row of the sample could run, so there is nothing to project from")
-    stats, width = report.stats, settings.job.concurrency
+    stats, width = report.stats, settings.job.concurrency or _USUAL_WIDTH
     scale, seconds = plan.rows / stats["rows_processed"], stats["inference_runtime_seconds"]
     fixed = min(seconds, step_seconds * _steps(lengths, len(lengths), width))
     whole = (seconds - fixed) * scale + fixed * _steps(lengths, round(len(lengths) * scale), width) / _steps(
         lengths, len(lengths), width
     )
     totals = round(stats["output_tokens"] * scale), round(stats["rows_cut_by_length"] * scale)
-    return Projection(stats["rows_processed"], seconds, load_seconds, whole, *totals, stats["num_gpus"])
+    gpus = len(fleet.gpus) or (settings.server.gpus if replica.is_remote else 0) or stats["num_gpus"] * replicas
+    return Projection(stats["rows_processed"], seconds, load_seconds, whole / replicas, *totals, gpus)
 
 
 async def _time_a_step(connection: Connection) -> float:

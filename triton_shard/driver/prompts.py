@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from triton_shard.errors import ErrorCode, RowError, UsageError
-from triton_shard.messages import Prompt
+from triton_shard.messages import Draft, Prompt
 from triton_shard.settings import Settings
 from triton_shard.shards.row import field_value, find_field, quoted
 from triton_shard.shards.source import ReadOptions
@@ -16,7 +16,7 @@ from triton_shard.text.tokenizer import NO_CHAT_TEMPLATE, Tokenizer
 _PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids", "text")
 
 # The texts that a prompt is made of, any of which may be shortened, and how to make it from them.
-Recipe = tuple[list[str], Callable[[list[str]], Prompt]]
+Recipe = tuple[list[str], Callable[[list[str]], Draft]]
 
 
 def read_options(settings: Settings, *, strict: bool = True) -> ReadOptions:
@@ -70,7 +70,7 @@ class PromptMaker:
             return f"{what} is completed as it is."
         return f"{what} is completed as it is (see --chat); `messages` go through the model's chat template."
 
-    def from_row(self, fields: dict[str, Any], max_tokens: int) -> Prompt:
+    def from_row(self, fields: dict[str, Any], max_tokens: int) -> Draft | Prompt:
         if self._template:
             return self._fitted(self._from_template(self._template, fields), max_tokens)
         for name in self._fields:
@@ -81,7 +81,7 @@ class PromptMaker:
             ErrorCode.NO_PROMPT, f"the row has no value for {wanted} (see --field); its fields: {quoted(fields)}"
         )
 
-    def from_value(self, name: str, value: Any, max_tokens: int) -> Prompt:
+    def from_value(self, name: str, value: Any, max_tokens: int) -> Draft | Prompt:
         if value in ("", [], None):
             raise RowError(ErrorCode.NO_PROMPT, f"`{name}` is empty")
         if name in ("messages", "prompt_token_ids") and isinstance(value, str):
@@ -95,16 +95,16 @@ class PromptMaker:
             raise RowError(ErrorCode.INVALID_PROMPT, f"`{name}` must be text or a list of messages, not {value!r:.80}")
         return self._fitted(([value], lambda texts: self._from_text(texts[0])), max_tokens)
 
-    def _from_text(self, text: str) -> Prompt:
-        return self._from_chat([{"role": "user", "content": text}]) if self._chat else self._tokenizer.encode(text)
+    def _from_text(self, text: str) -> Draft:
+        return self._from_chat([{"role": "user", "content": text}]) if self._chat else self._tokenizer.draft(text)
 
-    def _from_chat(self, messages: list[dict[str, Any]]) -> Prompt:
+    def _from_chat(self, messages: list[dict[str, Any]]) -> Draft:
         if self._system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
-        return self._tokenizer.encode_chat(messages)
+        return self._tokenizer.draft_chat(messages)
 
     def _from_messages(self, messages: list[dict[str, Any]]) -> Recipe:
-        def make(texts: list[str]) -> Prompt:
+        def make(texts: list[str]) -> Draft:
             return self._from_chat([each | {"content": text} for each, text in zip(messages, texts, strict=True)])
 
         return [message["content"] for message in messages], make
@@ -115,7 +115,7 @@ class PromptMaker:
             raise RowError(ErrorCode.NO_PROMPT, f"the row has nothing in {quoted(used, ' or ')}")
         cuttable = [key for key, value in used.items() if isinstance(value, str)]
 
-        def make(texts: list[str]) -> Prompt:
+        def make(texts: list[str]) -> Draft:
             row = _Row(fields | dict(zip(cuttable, texts, strict=True)))
             values = {WHOLE_ROW: row} | {name: row[name] for name in template.fields if name in row}
             try:
@@ -140,14 +140,14 @@ class PromptMaker:
         context = self._tokenizer.max_model_len
         return context - min(max_tokens, context // 2) if self._truncate and context else None
 
-    def _fitted(self, recipe: Recipe, max_tokens: int) -> Prompt:
+    def _fitted(self, recipe: Recipe, max_tokens: int) -> Draft | Prompt:
         """The longest text is what gets cut, so that instructions and the chat's own markers stay."""
         whole, make = recipe
         if (room := self._room(max_tokens)) is None:
             return make(whole)
         keep_start = self._truncate == "end"
         texts = [self._tokenizer.within_reach(text, len(whole) + 1, keep_start=keep_start) for text in whole]
-        while (excess := len((prompt := make(texts)).ids) - room) > 0:
+        while (excess := len((prompt := self._tokenizer.finish([make(texts)])[0]).ids) - room) > 0:
             if not any(texts):
                 raise RowError(ErrorCode.PROMPT_TOO_LONG, f"even with its text cut, the prompt is over {room:,} tokens")
             longest = max(range(len(texts)), key=lambda position: len(texts[position]))

@@ -1,25 +1,47 @@
 """From a row to a request for each of its samples."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from triton_shard.driver.prompts import PromptMaker, parsed_cell
 from triton_shard.errors import ErrorCode, RowError, UsageError
 from triton_shard.job.result import kept_input, sample_seed
-from triton_shard.messages import Prompt, Request
+from triton_shard.messages import Draft, Prompt, Request
 from triton_shard.settings import MOST_SAMPLES, Sampling, Settings
 from triton_shard.shards.openai_batch import is_batch_row, translate
 from triton_shard.shards.row import Row, field_value
 from triton_shard.text.tokenizer import Tokenizer
 
+T = TypeVar("T")
+SeedOf = Callable[[int], int | None]
+
+
+class _RowDraft(NamedTuple):
+    prompts: list[Draft | Prompt]
+    sampling: Sampling
+    own_seed: int | None
+
+
+def _or_error(function: Callable[..., T], *arguments: Any) -> T | RowError:
+    try:
+        return function(*arguments)
+    except RowError as error:
+        return error
+
 
 class RequestMaker:
-    """`unsupported` are the sampling settings that the server cannot honour."""
+    """`check` raises `RowError` for sampling that the server cannot honour."""
 
     def __init__(
-        self, settings: Settings, tokenizer: Tokenizer, unsupported: Collection[str] = (), *, takes_ids: bool = True
+        self,
+        settings: Settings,
+        tokenizer: Tokenizer,
+        check: Callable[[Sampling], None] = lambda sampling: sampling.refuse(unsupported=()),
+        *,
+        takes_ids: bool = True,
     ) -> None:
         self.tokenizer = tokenizer
         self.prompts = PromptMaker(settings, tokenizer)
@@ -29,15 +51,33 @@ class RequestMaker:
         }
         self._recognises_batches = settings.prompt.template is None and settings.inputs.field is None
         self._keep_fields = settings.output.keep_fields
-        self._unsupported = unsupported
+        self._check = check
         self._takes_ids = takes_ids
         try:
-            self._sampling.refuse(unsupported)
+            check(self._sampling)
         except RowError as error:
             raise UsageError(str(error)) from error
 
-    def make(self, fields: dict[str, Any], seed_of: Callable[[int], int | None]) -> list[Request]:
+    def make(self, fields: dict[str, Any], seed_of: SeedOf) -> list[Request]:
         """Raises `RowError` for a row that cannot run. `seed_of` gives a sample's seed, unless the row has its own."""
+        [outcome] = self.make_many([(fields, seed_of)])
+        if isinstance(outcome, RowError):
+            raise outcome
+        return outcome
+
+    def make_many(self, rows: Sequence[tuple[dict[str, Any], SeedOf]]) -> list[list[Request] | RowError]:
+        """As `make`, with all prompts tokenized in one call."""
+        drafts = [_or_error(self._draft, fields) for fields, _ in rows]
+        texts = [prompt for each in drafts if isinstance(each, _RowDraft) for prompt in each.prompts]
+        prompts = iter(self.tokenizer.finish(texts))
+        return [
+            _or_error(self._requests, list(islice(prompts, len(each.prompts))), each.sampling, each.own_seed, seed_of)
+            if isinstance(each, _RowDraft)
+            else each
+            for each, (_, seed_of) in zip(drafts, rows, strict=True)
+        ]
+
+    def _draft(self, fields: dict[str, Any]) -> _RowDraft:
         name, values, overrides = self._read(fields)
         sampling = self._sampling_with(overrides)
         if name:
@@ -46,7 +86,11 @@ class RequestMaker:
             prompts = [self.prompts.from_row(fields, sampling.max_tokens)]
         if len(prompts) * sampling.n > MOST_SAMPLES:
             raise RowError(ErrorCode.INVALID_PARAMETER, f"a row may ask for {MOST_SAMPLES:,} samples at most")
-        own_seed = sampling.seed if overrides and overrides.get("seed") is not None else None
+        return _RowDraft(prompts, sampling, sampling.seed if overrides and overrides.get("seed") is not None else None)
+
+    def _requests(
+        self, prompts: list[Prompt], sampling: Sampling, own_seed: int | None, seed_of: SeedOf
+    ) -> list[Request]:
         requests: list[Request] = []
         for prompt in map(self._sendable, prompts):
             fitted = self.tokenizer.fit(len(prompt.ids), sampling)
@@ -84,7 +128,7 @@ class RequestMaker:
         if overrides is None:
             return self._sampling
         sampling = self._sampling.overridden(overrides)
-        sampling.refuse(self._unsupported)
+        self._check(sampling)
         return sampling
 
     def _sendable(self, prompt: Prompt) -> Prompt:

@@ -7,25 +7,12 @@ control requests have shown that the server works.
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from triton_shard.driver.open_shard import PendingRow
-from triton_shard.job.result import Origin
-from triton_shard.messages import Request
+from triton_shard.driver.sample import Sample
 
 _FAILURES_BEFORE_TRIAL = 2
 _GROUPS = 8  # A restart costs far more than running a group, so halving would be slower.
 _KILLS_TO_BLAME = 2  # One could be chance.
-
-
-@dataclass(eq=False, slots=True)
-class Sample:
-    pending: PendingRow
-    origin: Origin
-    number: int
-    request: Request
-    failures_seen: int = 0
-    kills: int = 0
 
 
 class Suspects:
@@ -33,7 +20,7 @@ class Suspects:
         self.to_resend: deque[Sample] = deque()
         self.trials: deque[list[Sample]] = deque()
         self.blamed: list[tuple[Sample, str]] = []
-        self.on_trial: list[Sample] = []
+        self.unsettled = 0  # Replicas that have failed with samples, and are finding out why.
 
     def __bool__(self) -> bool:
         return bool(self.to_resend or self.trials or self.blamed)
@@ -42,12 +29,7 @@ class Suspects:
         """One more for each kill, so that a server which dies after so many requests dies on a control."""
         return 1 + self.trials[0][0].kills
 
-    def begin_trial(self) -> list[Sample]:
-        self.on_trial = self.trials.popleft()
-        return self.on_trial
-
-    def server_failed(self, in_flight: Sequence[Sample], cause: str) -> None:
-        tried, self.on_trial = self.on_trial, []
+    def server_failed(self, in_flight: Sequence[Sample], tried: list[Sample], cause: str) -> None:
         for sample in in_flight:
             sample.failures_seen += 1
         if len(tried) == 1 and in_flight:

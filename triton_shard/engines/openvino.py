@@ -14,13 +14,13 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from triton_shard.engines.openvino_pipeline import blocks_for, build_pipeline
+from triton_shard.engines.openvino_pipeline import BLOCK_TOKENS, blocks_for, build_pipeline
 from triton_shard.engines.protocol import Advance
 from triton_shard.errors import ErrorCode, RowError
 from triton_shard.messages import HostedModel
 from triton_shard.settings import Sampling
+from triton_shard.text.constraints import choice_grammar
 
-_GREEDY_BELOW_TEMPERATURE = 1e-5  # As in vLLM: dividing logits by less overflows.
 _LEAST_TOP_P = 1e-30  # The pipeline keeps it in float32, and fails if it rounds to 0.
 _MOST_MIN_P = 1 - 1e-6  # Or if this rounds to 1.
 _SAMPLER_SECONDS = 0.5  # A step that fails does not wait for its sampling threads.
@@ -58,6 +58,7 @@ class OpenVinoEngine:
         self._batcher = self._pipeline.batcher
         self.max_model_len = self._pipeline.max_model_len
         self.vocab_size = self._pipeline.vocab_size
+        self.kv_cache_tokens = (self._pipeline.kv_blocks - 1) * BLOCK_TOKENS
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Sequence] = {}
         self._pipeline_ids = itertools.count()
@@ -165,7 +166,7 @@ class OpenVinoEngine:
             config.eos_token_id = min(stop_ids)  # Unset, the pipeline would add the model's own.
         else:
             config.ignore_eos = True
-        if sampling.temperature >= _GREEDY_BELOW_TEMPERATURE:
+        if not sampling.is_greedy:
             config.do_sample = True
             config.temperature = sampling.temperature
             config.top_p = max(sampling.top_p, _LEAST_TOP_P)
@@ -180,7 +181,7 @@ class OpenVinoEngine:
 
 def _grammar(sampling: Sampling) -> tuple[str, str] | None:
     if sampling.choice:
-        return "grammar", "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in sampling.choice)
+        return "grammar", choice_grammar(sampling.choice)
     return (
         None if sampling.json_schema is None else ("json_schema", json.dumps(sampling.json_schema, ensure_ascii=False))
     )

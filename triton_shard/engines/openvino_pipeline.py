@@ -6,16 +6,15 @@ from typing import Any
 
 import msgspec
 import openvino_genai as genai
-import psutil
 
 from triton_shard.errors import UsageError
 from triton_shard.messages import HostedModel
-from triton_shard.text.model_files import context_length, read_model_config
+from triton_shard.text.model_files import read_model_config
+from triton_shard.text.model_shape import checked_lengths, cpu_dtype, cpu_kv_tokens
 
 BLOCK_TOKENS = 32  # The KV cache's page size on a CPU.
-_DEFAULT_KV_BYTES = 4 * 2**30
 _DEFAULT_STEP_TOKENS = 2048
-_PRECISIONS = {"bfloat16": ("bf16", 2), "float32": ("f32", 4)}
+_PRECISIONS = {"bfloat16": "bf16", "float32": "f32"}
 
 
 @dataclass(frozen=True)
@@ -34,14 +33,11 @@ def blocks_for(tokens: int) -> int:
 def build_pipeline(model: HostedModel) -> Pipeline:
     """An engine argument sets the `SchedulerConfig` field of its name, or else a property of OpenVINO's CPU plugin."""
     config = read_model_config(Path(model.weights))
-    precision, value_bytes = _PRECISIONS[str(model.identity.dtype)]
-    context = context_length(config)
-    if model.max_model_len and context and model.max_model_len > context:
-        raise UsageError(f"--max-model-len {model.max_model_len} is above the model's context of {context} tokens")
-
-    kv_tokens = model.kv_cache_tokens or max(_affordable_kv_tokens(config, value_bytes), model.max_model_len or 0)
-    if model.max_model_len and model.max_model_len > kv_tokens:
-        raise UsageError(f"--kv-cache-tokens {kv_tokens} cannot hold one row of --max-model-len {model.max_model_len}")
+    # int8 is how the weights are stored. The arithmetic and the cache stay as the default has them.
+    dtype = cpu_dtype() if model.identity.dtype == "int8" else str(model.identity.dtype)
+    precision = _PRECISIONS[dtype]
+    longest = checked_lengths(model, config)
+    kv_tokens = cpu_kv_tokens(model, config, dtype)
 
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
@@ -65,19 +61,6 @@ def build_pipeline(model: HostedModel) -> Pipeline:
         batcher=genai.ContinuousBatchingPipeline(model.weights, scheduler, "CPU", properties),
         kv_blocks=scheduler.num_kv_blocks,
         step_tokens=scheduler.max_num_batched_tokens,
-        max_model_len=model.max_model_len or min(context or kv_tokens, kv_tokens),
+        max_model_len=min(longest or kv_tokens, kv_tokens),
         vocab_size=config["vocab_size"],
     )
-
-
-def _affordable_kv_tokens(config: dict[str, Any], value_bytes: int) -> int:
-    def first(*names: str) -> int:
-        for name in names:
-            if config.get(name):
-                return int(config[name])
-        raise UsageError(f"the model's config.json has no {names[0]} to size the KV cache by: set --kv-cache-tokens")
-
-    heads = ("num_attention_heads", "n_head", "n_heads")
-    head_size = config.get("head_dim") or first("hidden_size", "n_embd", "d_model") // first(*heads)
-    values = 2 * first("num_hidden_layers", "n_layer", "n_layers") * first("num_key_value_heads", *heads) * head_size
-    return int(min(_DEFAULT_KV_BYTES, psutil.virtual_memory().total // 4) // (values * value_bytes))

@@ -20,7 +20,8 @@ class Advance(NamedTuple):
 class Engine(Protocol):
     """Produces tokens and nothing else: the host loop makes the text and decides when a request has ended.
 
-    One thread makes all calls. Any exception but a `RowError` from `add` ends the server.
+    One thread makes all calls. Any exception but a `RowError` from `add` ends the server. An engine that knows the
+    size of its KV cache may give it as `kv_cache_tokens`, which the driver then keeps its shared prefixes within.
     """
 
     max_model_len: int

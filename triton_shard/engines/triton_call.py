@@ -44,17 +44,23 @@ def _constraint(structured_outputs: object) -> dict[str, Any]:
 
 
 class TritonCall:
+    """It is its own channel."""
+
     prompt: str | Sequence[int]
     sampling: Sampling
     stream: bool
 
     def __init__(self, request: Any) -> None:
+        self.channel = self
         self._request = request
         self._sender = request.get_response_sender()
         self._inputs = {tensor.name(): tensor.as_numpy().ravel() for tensor in request.inputs()}
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self._inputs[name][0]) if name in self._inputs else default
+
+    def content(self, name: str) -> bytes | None:
+        return bytes(self._inputs[name][0]) if name in self._inputs else None
 
     def parse(self) -> None:
         """Raises `RowError` for a request that cannot run."""
@@ -72,6 +78,12 @@ class TritonCall:
         self._cumulative_logprob = 0.0 if self.sampling.logprobs else np.nan
         self._wanted = [name for name in _OPTIONAL_OUTPUTS if self.flag(f"return_{name}")]
 
+    def start(self) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
     def send(self, output: Output) -> None:
         self._cumulative_logprob += sum(each.logprob for each in output.logprobs or ())
         tensors = [text_tensor("text_output", self._echo + output.text)]
@@ -80,7 +92,7 @@ class TritonCall:
 
     def respond(self, tensors: list[Any], *, final: bool) -> None:
         flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0
-        self._sender.send(pb_utils.InferenceResponse(output_tensors=tensors), flags=flags)
+        self._sender.send(pb_utils.InferenceResponse(output_tensors=tensors) if tensors else None, flags=flags)
 
     def fail(self, message: str) -> None:
         error = pb_utils.TritonError(message.encode(errors="backslashreplace").decode())

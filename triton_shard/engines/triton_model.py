@@ -1,16 +1,15 @@
 """The hosted model as Triton's Python backend sees it."""
 
-import os
 import pkgutil
-import threading
-import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from triton_shard.engines.host import HostLoop
+from triton_shard.engines.host import HostLoop, start_vital_thread
 from triton_shard.engines.protocol import Engine
+from triton_shard.engines.triton_batch import Sessions
 from triton_shard.engines.triton_call import TritonCall, text_tensor
 from triton_shard.errors import RowError
 from triton_shard.messages import Announcement, HostedModel
@@ -24,12 +23,13 @@ class TritonPythonModel:
         model = msgspec.json.decode((folder / "model.json").read_bytes(), type=HostedModel)
         engine: Engine = pkgutil.resolve_name(model.engine_class)(model)
         tokenizer = Tokenizer(read_tokenizer_spec(Path(model.tokenizer)), engine.max_model_len)
+        kv_cache_tokens = getattr(engine, "kv_cache_tokens", None)
         self._announcement = Announcement(
-            model.identity, tokenizer.spec, engine.max_model_len, engine.num_gpus, engine.unsupported
+            model.identity, tokenizer.spec, engine.max_model_len, engine.num_gpus, engine.unsupported, kv_cache_tokens
         )
+        self._sessions = Sessions()
         self._loop = HostLoop(engine, tokenizer)
-        self._thread = threading.Thread(target=self._serve, name="host-loop", daemon=True)
-        self._thread.start()
+        self._thread = start_vital_thread(self._loop.run, "host-loop")
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -40,21 +40,16 @@ class TritonPythonModel:
             if call.flag("report_progress"):
                 call.respond([text_tensor("progress", str(self._loop.progress))], final=True)
                 continue
+            if (batch := call.content("batch")) is not None:
+                self._loop.submit(partial(self._sessions.unpack, call, batch))
+                continue
             try:
                 call.parse()
             except RowError as error:
                 call.fail(error.to_wire())
             else:
-                self._loop.submit(call)
+                self._loop.submit(partial(list, [call]))
 
     def finalize(self) -> None:
         self._loop.close()
         self._thread.join()
-
-    def _serve(self) -> None:
-        try:
-            self._loop.run()
-        except Exception:
-            # Triton would go on reporting a dead engine as ready. A dead process is something the launcher can see.
-            traceback.print_exc()
-            os._exit(1)

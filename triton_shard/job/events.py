@@ -6,7 +6,7 @@ Every event carries the worker's running totals, so a reader needs only the log'
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -23,6 +23,22 @@ _TAIL_BYTES = 64 * 1024
 _QUIET_SECONDS = 10
 
 
+class GpuUtilisation(msgspec.Struct, frozen=True):
+    """Over all readings of all GPUs, in percent."""
+
+    samples: int
+    total: int
+    least: int
+    most: int
+
+    @classmethod
+    def merged(cls, parts: Iterable["GpuUtilisation | None"]) -> "GpuUtilisation | None":
+        if not (present := [msgspec.structs.astuple(part) for part in parts if part]):
+            return None
+        samples, totals, least, most = zip(*present, strict=True)
+        return cls(sum(samples), sum(totals), min(least), max(most))
+
+
 class Event(msgspec.Struct, omit_defaults=True):
     event: EventKind
     time: float  # For people. Hosts' clocks disagree, so figures use `elapsed`.
@@ -35,6 +51,9 @@ class Event(msgspec.Struct, omit_defaults=True):
     num_gpus: int | None = None  # Known once a server is ready.
     shard: str | None = None
     error: str | None = None
+    prompt_tokens_sent: int = 0
+    prompt_tokens_reused: int = 0
+    gpu_util: GpuUtilisation | None = None
 
 
 class WorkerLog:
@@ -49,6 +68,10 @@ class WorkerLog:
         self.bytes_done = self.bytes_to_do = 0  # Rows are not counted ahead of time, so progress goes by bytes.
         self.inference_seconds = 0.0
         self.server_starts = 0
+        self.has_begun = False
+        self.read_gpus: Callable[[], list[int]] = list
+        self._gpu_util: GpuUtilisation | None = None
+        self._prompt_tokens_sent = self._prompt_tokens_reused = 0
         self._path = path
         self._clock = clock
         self._start = self._counted_until = clock()
@@ -64,14 +87,17 @@ class WorkerLog:
         return self._num_gpus is not None
 
     def loading(self) -> None:
-        self.server_starts += 1
-        self._loading_since = self._clock()
-        self.add("loading")
+        """No server is ready."""
+        if self._loading_since is None:
+            self._loading_since = self._clock()
+            self.has_begun = True
+            self.add("loading")
 
     def ready(self, num_gpus: int) -> None:
         self._num_gpus = num_gpus
-        self.end_loading()
-        self.resume()
+        if self._loading_since is not None:
+            self.end_loading()
+            self.resume()
         self.add("ready")
 
     def end_loading(self) -> None:
@@ -81,6 +107,15 @@ class WorkerLog:
     def resume(self) -> None:
         """The time since the last row was spent waiting for work."""
         self._counted_until = self._clock()
+
+    def count_prompts(self, tokens: int, reused: int) -> None:
+        self._prompt_tokens_sent += tokens
+        self._prompt_tokens_reused += reused
+
+    def sample_gpus(self) -> None:
+        if self._loading_since is None:
+            readings = (GpuUtilisation(1, value, value, value) for value in self.read_gpus())
+            self._gpu_util = GpuUtilisation.merged([self._gpu_util, *readings])
 
     def row_finished(self) -> None:
         now = self._clock()
@@ -93,7 +128,8 @@ class WorkerLog:
         times = (round(each, 6) for each in (time.time(), now - self._start, load, self.inference_seconds))
         counts = self.totals.rows_processed, self.totals.output_tokens, self.bytes_done
         texts = (text and text.encode(errors="backslashreplace").decode() for text in (shard, error))
-        return Event(kind, *times, *counts, self._num_gpus, *texts)  # type: ignore[call-arg, arg-type]
+        more = self._prompt_tokens_sent, self._prompt_tokens_reused, self._gpu_util
+        return Event(kind, *times, *counts, self._num_gpus, *texts, *more)  # type: ignore[call-arg, arg-type]
 
     def add(self, kind: EventKind, shard: str | None = None, error: str | None = None) -> None:
         with self._lock:
@@ -102,7 +138,7 @@ class WorkerLog:
 
     def flush(self, *, durable: bool = True) -> None:
         with self._lock:
-            if not self.server_starts:
+            if not self.has_begun:
                 return
             now = self.snapshot("progress")
             changed = (now.rows, now.output_tokens) != (self._last.rows, self._last.output_tokens)

@@ -90,7 +90,8 @@ def settle_settings(folder: JobFolder, manifest: Manifest | None, settings: Sett
     if manifest.task == "tokenize":
         adopted["tokenizer"] = model.model
     elif not settings.remote.url and model.engine:
-        adopted |= {"model": pinned_name(model.model, model.revision), "engine": model.engine, "dtype": model.dtype}
+        adopted |= {"model": pinned_name(model.model, model.revision), "engine": model.engine}
+        adopted |= {"dtype": model.dtype} if model.dtype else {}
     # To name the job's model again, or to leave a choice on auto, is to accept what the job has pinned.
     unpinned = {"model": model.model, "engine": "auto", "dtype": "auto"}
     chosen = {name: value for name, value in settings.given.items() if name not in unpinned or value != unpinned[name]}

@@ -70,7 +70,7 @@ class Origin(NamedTuple):
     shard: str
     index: int  # type: ignore[assignment]
     place: str  # For an error's message.
-    row: Row
+    id: Any
     input: str  # JSON.
     samples: int
 
@@ -81,7 +81,7 @@ def make_result(
     """An error with an output is about that output, which is kept."""
     output = output or Output("", None, 0, 0)
     finish_reason = "error" if error else str(output.finish_reason)
-    head = strict_json(_dumps({"id": _row_id(origin), "shard": origin.shard, "row": origin.index, "sample": sample}))
+    head = strict_json(_dumps({"id": origin.id, "shard": origin.shard, "row": origin.index, "sample": sample}))
     fields = {
         "text": output.text,
         "finish_reason": finish_reason,
@@ -99,9 +99,9 @@ def make_result(
     return Result(origin.index, sample, origin.samples, outcome, output.input_tokens, output.output_tokens, line)
 
 
-def _row_id(origin: Origin) -> Any:
+def row_id(row: Row, shard: str, index: int) -> Any:
     for name in ("id", "custom_id"):
         with suppress(RowError):
-            if (given := field_value(origin.row.fields, name)) not in (None, ""):
+            if (given := field_value(row.fields, name)) not in (None, ""):
                 return given
-    return f"{origin.shard}:{origin.index}"
+    return f"{shard}:{index}"

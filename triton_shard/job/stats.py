@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from triton_shard.files import write_atomically
-from triton_shard.job.events import Event, read_last_events
+from triton_shard.job.events import Event, GpuUtilisation, read_last_events
 from triton_shard.job.folder import JobFolder
 from triton_shard.job.manifest import read_manifest
 from triton_shard.job.result import Totals
@@ -27,7 +27,8 @@ def figures(totals: Totals, workers: Sequence[Event]) -> dict[str, Any]:
     gpu_seconds = sum(worker.inference_seconds * count for worker, count in gpus)
     device_seconds = sum(worker.inference_seconds * max(1, count) for worker, count in gpus)
     all_device_seconds = sum(worker.elapsed * max(1, count) for worker, count in gpus)
-    tokens = totals.output_tokens
+    tokens, sent = totals.output_tokens, sum(worker.prompt_tokens_sent for worker in workers)
+    util = GpuUtilisation.merged(worker.gpu_util for worker in workers)
 
     def days_per_billion_tokens(seconds: float) -> float | None:
         return seconds / _SECONDS_PER_DAY / tokens * 1e9 if seconds and tokens else None
@@ -44,11 +45,11 @@ def figures(totals: Totals, workers: Sequence[Event]) -> dict[str, Any]:
         "gpu_days_per_billion_tokens": days_per_billion_tokens(gpu_seconds),
         "device_days_per_billion_tokens": days_per_billion_tokens(device_seconds),
         "device_days_per_billion_tokens_all_in": days_per_billion_tokens(all_device_seconds),
-        # No engine runs on a GPU yet, so none is sampled.
-        "gpu_util_mean": None,
-        "gpu_util_min": None,
-        "gpu_util_max": None,
-        "gpu_util_samples": 0,
+        "gpu_util_mean": util.total / util.samples if util else None,
+        "gpu_util_min": util.least if util else None,
+        "gpu_util_max": util.most if util else None,
+        "gpu_util_samples": util.samples if util else 0,
+        "prompt_reuse": sum(worker.prompt_tokens_reused for worker in workers) / sent if sent else None,
     }
 
 

@@ -56,9 +56,12 @@ class GuardedProcess:
         except psutil.NoSuchProcess:
             return []
 
-    def stop(self, *, at_once: bool = False) -> None:
+    def begin_to_stop(self, *, at_once: bool = False) -> None:
         self._guard.send_signal(_AT_ONCE if at_once else signal.SIGTERM)
         self._guard.send_signal(signal.SIGCONT)
+
+    def stop(self, *, at_once: bool = False) -> None:
+        self.begin_to_stop(at_once=at_once)
         if self._guard.wait() < 0:  # The guard itself was killed.
             _remove(self._leftovers)
 

@@ -16,7 +16,7 @@ _PROBE_TIMEOUT_SECONDS = 2
 def wait_until_ready(
     http_address: str,
     server_id: str,
-    model_name: str,
+    model_name: str | None,
     timeout: float,
     check_alive: Callable[[], None],
     sleep: Callable[[float], None] = time.sleep,
@@ -34,7 +34,8 @@ def wait_until_ready(
         def probe() -> bool:
             check_alive()
             get("/v2/health/ready")
-            get(f"/v2/models/{model_name}/ready")
+            if model_name:
+                get(f"/v2/models/{model_name}/ready")
             if get("/v2").json().get("name") != server_id:
                 raise ServerError(f"another server answers at {http_address}")
             return True

@@ -14,7 +14,12 @@ _PIDFD_GETFD = 438
 
 
 def mpirun_command(
-    mpirun: Path, every_rank: Sequence[str], first_rank: Sequence[str], world_size: int, shm_prefix: str
+    mpirun: Path,
+    every_rank: Sequence[str],
+    first_rank: Sequence[str],
+    later_ranks: Sequence[str],
+    world_size: int,
+    shm_prefix: str,
 ) -> list[str]:
     """One tritonserver for each rank. Only rank 0 listens."""
     # Ranks are not slots: each spreads its own threads over the host's cores.
@@ -26,23 +31,23 @@ def mpirun_command(
     for rank in range(world_size):
         command += [":"] if rank else []
         command += ["-n", "1", *every_rank, f"--backend-config=python,shm-region-prefix-name={shm_prefix}rank{rank}_"]
-        command += silent if rank else first_rank
+        command += [*silent, *later_ranks] if rank else first_rank
     return command
 
 
-def confine_to_loopback(mpirun: psutil.Process) -> bool:
-    """Tie mpirun's control sockets to the loopback device. False means that it has opened none yet.
+def confine_to_loopback(process: psutil.Process) -> bool:
+    """Tie a process's listening sockets to the loopback device. False means that it has opened none yet.
 
-    They serve mpirun's daemons on other hosts, which we never have, yet always bind every address, with no option to
-    change that. As mpirun's ancestor we may borrow them. Raises `OSError` where the kernel does not allow it.
+    mpirun and torch's rendezvous listen for peers on other hosts, which we never have, and bind every address with no
+    option to change that. As their ancestor we may borrow the sockets. Raises `OSError` where the kernel forbids it.
     """
     exposed = [
         connection.fd
-        for connection in mpirun.net_connections("tcp")
+        for connection in process.net_connections("tcp")
         if connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr.ip in ("0.0.0.0", "::")
     ]
     for descriptor in exposed:
-        with borrow_socket(mpirun.pid, descriptor) as listener:
+        with borrow_socket(process.pid, descriptor) as listener:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
     return bool(exposed)
 

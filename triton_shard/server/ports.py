@@ -18,9 +18,9 @@ def reserved_port(host: str, port: int | None) -> Iterator[int]:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             holder.bind((host, port or 0))
-        except OSError as error:
+        except (OSError, OverflowError) as error:
             where = f"port {port} of {host}" if port else host
-            raise UsageError(f"cannot listen on {where}: {error.strerror}") from error
+            raise UsageError(f"cannot listen on {where}: {getattr(error, 'strerror', error)}") from error
         yield holder.getsockname()[1]
 
 

@@ -5,12 +5,15 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from triton_shard.errors import UsageError
 
 _NVIDIA_IMAGE_BINARY = Path("/opt/tritonserver/bin/tritonserver")
+
+_IMAGE_OF_BACKEND = {"tensorrtllm": "trtllm-python-py3", "vllm": "vllm-python-py3"}
 
 # Inside a Slurm step these would make mpirun join the step instead of starting ranks of its own.
 _LAUNCHER_VARIABLES = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_WORLD_")
@@ -20,6 +23,18 @@ _LAUNCHER_VARIABLES = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_WORLD_")
 class Runtime:
     tritonserver: Path
     mpirun: Path
+
+    def backends(self) -> list[str]:
+        return sorted(path.name for path in self.tritonserver.parent.parent.glob("backends/*") if path.is_dir())
+
+    def check_backends(self, needed: Iterable[str]) -> None:
+        # A binary with no backends beside it keeps them elsewhere, and will itself say what it lacks.
+        for backend in sorted(set(needed) - set(present)) if (present := self.backends()) else ():
+            image = f"tritonserver:<version>-{_IMAGE_OF_BACKEND.get(backend, 'py3')}"
+            raise UsageError(
+                f"{self.tritonserver} has no {backend} backend. NVIDIA's image {image} has it: "
+                "the project's Dockerfile builds on that."
+            )
 
     def backend_directory(self, scratch: Path) -> Path:
         """The wheel keeps a stub for each Python version apart from its backend, so we link the two together."""
@@ -35,8 +50,10 @@ class Runtime:
         (backend / stub).symlink_to(stubs / sysconfig.get_python_version() / stub)
         return backend.parent
 
-    def environment(self) -> dict[str, str]:
-        environment = child_environment()
+    def environment(self, *, offline: bool) -> dict[str, str]:
+        # A replica's ranks and workers share this host.
+        environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+        environment |= child_environment(offline=offline)
         # The stub embeds the Python that it finds first on PATH, and loads that Python's shared library.
         _prepend(environment, "PATH", Path(sys.executable).parent)
         if (self.tritonserver.parent.parent / "python_backend_stubs").is_dir():
@@ -58,10 +75,11 @@ def find_runtime(tritonserver: str | None) -> Runtime:
     return Runtime(binary, Path(mpirun))
 
 
-def child_environment() -> dict[str, str]:
+def child_environment(*, offline: bool = True) -> dict[str, str]:
     """For a process that runs this package's engines: our import path, no network and no telemetry."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)}
     environment.setdefault("HOME", str(Path.home()))  # mpirun does not start without one.
+    environment |= {"HF_HUB_OFFLINE": "1"} if offline else {}
     return environment | {
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
         "PYTHONSAFEPATH": "1",
@@ -69,7 +87,8 @@ def child_environment() -> dict[str, str]:
         "OPENVINO_TELEMETRY_OPTOUT": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "TRTLLM_NO_USAGE_STATS": "1",
     }
 
 

@@ -1,6 +1,7 @@
 """Checks constrained output. An engine's grammar covers only part of JSON Schema, and passes over the rest."""
 
 import json
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
 def check_schema(schema: dict[str, Any]) -> None:
     """Raises `ValueError`."""
     _validator(json.dumps(schema))
+
+
+def choice_grammar(choices: Sequence[str]) -> str:
+    """In the EBNF that xgrammar reads."""
+    return "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in choices)
 
 
 def check_output(sampling: "Sampling", output: "Output") -> RowError | None:

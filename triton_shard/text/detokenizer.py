@@ -60,9 +60,10 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._at_start = not any(token_bytes[token_id] for token_id in prompt_ids)
 
-    def feed(self, token_id: int) -> str:
-        data = self._token_bytes[token_id]
-        if self._at_start and data:
+    def feed(self, *token_ids: int) -> str:
+        runs = list(map(self._token_bytes.__getitem__, token_ids))
+        if self._at_start and any(runs):
             self._at_start = False
-            data = self._token_bytes.opening(token_id)
-        return self._utf8.decode(data)
+            first = next(position for position, run in enumerate(runs) if run)
+            runs[first] = self._token_bytes.opening(token_ids[first])
+        return self._utf8.decode(b"".join(runs))

@@ -19,9 +19,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_model_config(folder: Path) -> dict[str, Any]:
-    """config.json, with the language model's own section lifted to the top."""
+    """config.json, with the section of the language model, or of a TensorRT-LLM engine's, lifted to the top."""
     config = read_json(folder / "config.json")
-    return config | (config.get("text_config") or {})
+    return config | (config.get("text_config") or {}) | (config.get("pretrained_config") or {})
 
 
 def read_tokenizer_spec(path: Path) -> TokenizerSpec:

@@ -20,6 +20,8 @@ class StopMatcher:
         self._longest = max(map(len, self._stops), default=0)
         self._held = ""
         self.stopped = False
+        self.found = ""
+        self.is_undecided = False  # It holds a stop, which an earlier one may yet overtake.
 
     def feed(self, piece: str, *, last: bool = False) -> str:
         """Return the text that is now safe to show. With `last`, nothing is held back."""
@@ -29,8 +31,9 @@ class StopMatcher:
         undecided = len(text) if last else self._start_of_possible_stop(text)
         match = self._pattern.search(text)
         if match and match.start() <= undecided:
-            self.stopped = True
+            self.stopped, self.found = True, match[0]
             return text[: match.start()]
+        self.is_undecided = match is not None
         self._held = text[undecided:]
         return text[:undecided]
 

@@ -1,5 +1,6 @@
 """Turns a prompt or a chat into the ids that the model sees."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -7,7 +8,7 @@ import msgspec
 import tokenizers
 
 from triton_shard.errors import ErrorCode, RowError, UsageError
-from triton_shard.messages import Prompt, TokenizerSpec
+from triton_shard.messages import Draft, Prompt, TokenizerSpec
 from triton_shard.settings import Sampling
 from triton_shard.text.chat import ChatTemplate
 from triton_shard.text.detokenizer import TokenBytes
@@ -35,6 +36,8 @@ class Tokenizer:
     def __init__(self, spec: TokenizerSpec, max_model_len: int | None = None) -> None:
         self._tokenizer = load_definition(spec.definition)
         own_eos = self._tokenizer.token_to_id(spec.special_tokens.get("eos_token", ""))
+        # For an engine that takes only one: that which ends a chat's turn.
+        self.main_eos: int | None = min(spec.eos_ids, default=None) if own_eos is None else own_eos
         self.spec = spec if own_eos is None else msgspec.structs.replace(spec, eos_ids=spec.eos_ids | {own_eos})
         self.token_bytes = TokenBytes(self._tokenizer)
         self.max_model_len = max_model_len
@@ -42,12 +45,28 @@ class Tokenizer:
         self._added_bos: str = probe.tokens[0] if probe.special_tokens_mask[:1] == [1] else ""
 
     def encode(self, text: str) -> Prompt:
-        """A prompt to be completed as it is. One that spells out its own BOS does not get a second."""
-        return self._encode(text, add_special_tokens=not (self._added_bos and text.startswith(self._added_bos)))
+        return self.finish([self.draft(text)])[0]
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> Prompt:
+    def draft(self, text: str) -> Draft:
+        """A prompt to be completed as it is. One that spells out its own BOS does not get a second."""
+        return self._draft(text, add_special_tokens=not (self._added_bos and text.startswith(self._added_bos)))
+
+    def draft_chat(self, messages: list[dict[str, Any]]) -> Draft:
         """The template supplies all special tokens."""
-        return self._encode(self._chat_template.render(messages), add_special_tokens=False)
+        return self._draft(self._chat_template.render(messages), add_special_tokens=False)
+
+    def finish(self, prompts: Sequence[Draft | Prompt]) -> list[Prompt]:
+        """Tokenizes the drafts, on every core."""
+        drafts = [each for each in prompts if isinstance(each, Draft)]
+        encodings = {
+            special: iter(self._tokenizer.encode_batch_fast(texts, add_special_tokens=special))
+            for special in (False, True)
+            if (texts := [each.text for each in drafts if each.add_special_tokens == special])
+        }
+        return [
+            Prompt(each.text, next(encodings[each.add_special_tokens]).ids) if isinstance(each, Draft) else each
+            for each in prompts
+        ]
 
     def without_added_bos(self, text: str) -> str:
         """The text to give a server that tokenizes it again and always adds BOS."""
@@ -90,7 +109,7 @@ class Tokenizer:
             raise RowError(ErrorCode.INVALID_PROMPT, NO_CHAT_TEMPLATE)
         return ChatTemplate(self.spec.chat_template, self.spec.special_tokens)
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> Prompt:
+    def _draft(self, text: str, *, add_special_tokens: bool) -> Draft:
         if not text:  # It would pass for a prompt of one BOS.
             raise RowError(ErrorCode.NO_PROMPT, "the prompt is empty")
         if self.max_model_len and len(text) > self.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
@@ -99,7 +118,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RowError(ErrorCode.INVALID_PROMPT, f"the prompt is not valid Unicode: {error}") from error
-        return Prompt(text, self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return Draft(text, add_special_tokens)
 
     def _too_long(self, size: str) -> RowError:
         return RowError(

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_shard.errors import UsageError
-from triton_shard.files import file_sha256, stamp, write_atomically
+from triton_shard.files import file_sha256, stamp, walk_files, write_atomically
 from triton_shard.weights.cache import WeightsCache
 from triton_shard.weights.hub import HUB_NAME, fetch_from_hub
-from triton_shard.weights.layout import file_names, find_model_folder, small_files, weight_files
+from triton_shard.weights.layout import file_names, find_model_folder, is_repository, small_files, weight_files
 from triton_shard.weights.tarball import fetch_tarball
 from triton_shard.weights.urls import is_url, shown
 
@@ -83,6 +83,9 @@ def _folder_revision(folder: Path, cache: WeightsCache) -> str:
     """The digest is of the content, so that a moved folder is the same model. It is remembered until a file changes."""
     present = file_names(folder)
     names = sorted(small_files(present) + weight_files(present))
+    if is_repository(folder):  # Running its models leaves bytecode in it.
+        paths = (file.relative_to(folder) for file in walk_files(folder) if file.is_file())
+        names = sorted(path.as_posix() for path in paths if "__pycache__" not in path.parts)
     files = [folder / name for name in names]
     memo = cache.root / ".digests" / _digest_of(list(map(stamp, files)))
     if not memo.is_file():

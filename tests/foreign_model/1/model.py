@@ -31,7 +31,7 @@ class TritonPythonModel:
             if prompt == "slow":
                 threading.Thread(target=slowly, args=[sender, inputs["stream"]]).start()
                 continue
-            if prompt == "break":
+            if prompt == "break" or b'"top_k":13' in inputs["sampling_parameters"]:
                 sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError("the engine is dead")))
             echo = [] if inputs.get("exclude_input_in_output") else [prompt]
             for piece in echo + ANSWERS.get(prompt, [f"got {prompt}"]):

@@ -15,7 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
-from benchmarks.overhead import make_rows
+from benchmarks.jobs import Text, independent
 from tests.support import command, write_rows
 from triton_shard.driver.prompts import read_options
 from triton_shard.settings import DEFAULT_MODEL, Settings
@@ -80,7 +80,7 @@ def tokenizing(root, rounds):
 def projecting(root, rounds):
     chats = [{"prompt": f"Say what this is about:\n\n{text}"} for text in passages(640, 300)]
     jobs = {
-        "fixed lengths": (make_rows(320, 0), []),
+        "fixed lengths": (independent(Text(0, lambda text: len(text.split()) * 5 // 4), 320), []),
         "chat": (chats, ["--chat", "--max-tokens=48"]),
         "labels": (chats, ["--chat", "--choice=syntax", "--choice=library"]),
     }

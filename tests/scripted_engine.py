@@ -1,7 +1,8 @@
 """An engine for the real Triton that produces what its prompt tells it to.
 
 A prompt made by `script` is followed to the letter; any other is answered with itself in capitals. Engine arguments:
-`trace` is a file that gets a JSON line for each event, `load_seconds` delays the start, `gate` is a file that held
+`trace` is a file that gets a JSON line for each event, `load_seconds` delays the start, `die_loading` ends it,
+ `gate` is a file that held
 requests wait for, and `child` starts a process on each rank, which ignores SIGTERM on rank 1.
 While the file `breakdown` exists, it holds a `fault` that befalls every request after the first `after` of the trace,
 or only the next one if `once`. `step_seconds` slows each step.
@@ -9,6 +10,7 @@ or only the next one if `once`. `step_seconds` slows each step.
 
 import json
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -48,6 +50,8 @@ class ScriptedEngine:
             subprocess.Popen(["sh", "-c", f"{'trap : TERM; ' * rank}while :; do sleep 1; done"], start_new_session=True)
         self._trace("loading", rank=rank, world_size=world_size, environment=list(os.environ))
         time.sleep(float(self._arguments.get("load_seconds", 0)))
+        if "die_loading" in self._arguments:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def add(self, request_id, prompt_ids, sampling, stop_ids):
         text = self._tokenizer.decode(prompt_ids)
@@ -106,8 +110,9 @@ class ScriptedEngine:
 
     def _trace(self, event, **values):
         if "trace" in self._arguments:
+            devices = os.getenv("CUDA_VISIBLE_DEVICES")
             with Path(self._arguments["trace"]).open("a") as file:
-                file.write(json.dumps({"event": event, **values}) + "\n")
+                file.write(json.dumps({"event": event, "pid": os.getpid(), "devices": devices, **values}) + "\n")
 
 
 class InstantEngine:

@@ -45,7 +45,7 @@ def settings_of(name, folder):
         tensorrt_llm.write_model(folder / "models", "inner", tensorrt_llm.OLD_RAW_IDS, hides_end_id=1, **stand_in)
         tensorrt_llm.write_model(folder / "models", "outer", tensorrt_llm.ENSEMBLE)
     elif name == "llm_api":
-        tensorrt_llm.write_model(folder / "models", "any name", tensorrt_llm.LLM_API, **stand_in)
+        tensorrt_llm.write_model(folder / "models", "any_name", tensorrt_llm.LLM_API, **stand_in)
     else:
         eager = ["enforce_eager=true"] * (name == "vllm")
         return {"engine": name, "dtype": "float32", "kv_cache_tokens": 4096, "engine_arg": eager}
@@ -54,7 +54,7 @@ def settings_of(name, folder):
 
 @pytest.fixture(scope="module", params=CANNOT)
 def served(request, tmp_path_factory):
-    name, folder = request.param, tmp_path_factory.mktemp(request.param)
+    name, folder = request.param, tmp_path_factory.mktemp(f"{request.param} ")
     if name == "vllm" and not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is not installed")
     with open_replica(Settings.of(gpus=0, **settings_of(name, folder))) as replica:
@@ -131,12 +131,12 @@ def test_sampling_can_be_narrowed_to_the_top_token(ask, narrowing):
 
 
 def test_penalties_break_a_loop(ask):
-    loop = "go go go go go go go go go go go go"
-    assert greedy(loop, 12)[0].count("go") == 12
+    loop = "yes, no, yes, no, yes, no, yes,"
+    assert greedy(loop, 12)[0] == " no," * 6
     if results := ask((loop, {"repetition_penalty": 1.5})):
         assert measured(results[0]) == greedy(loop, 12, repetition_penalty=1.5)
     if results := ask((loop, {"frequency_penalty": 2, "presence_penalty": 2})):
-        assert results[0]["text"].count("go") < 6
+        assert results[0]["text"].count("no") < 4
 
 
 def test_logprobs_are_the_models_own(ask):

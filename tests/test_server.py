@@ -59,6 +59,11 @@ def test_an_exception_while_loading_is_the_cause_shown(scripted):
     assert "status 1:\n  ModuleNotFoundError: No module named 'no_such'\nThe whole log is" in failed.stderr
 
 
+def test_an_engine_that_is_killed_while_loading_is_not_waited_for(scripted):
+    failed = cli("generate", "a", *flags(**scripted.settings | {"engine_arg": "die_loading=1"}), timeout=120)
+    assert (failed.returncode, "not ready after" in failed.stderr) == (1, False)
+
+
 def test_a_server_that_never_gets_ready_is_given_up(scripted, tmp_path):
     binary = stand_in(tmp_path / "tritonserver", "exec sleep 600")
     failed = cli("generate", "a", *flags(tritonserver=binary, startup_timeout=0.5, **scripted.settings))

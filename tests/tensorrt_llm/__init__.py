@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 from triton_shard.server.runtime import find_runtime
@@ -75,7 +76,7 @@ def write_engine(folder, tokenizer, mapping=None, **build):
 
 def backend_argument(folder):
     """The `--triton-arg` that gives Triton a `tensorrtllm` backend."""
-    backends = find_runtime(None).backend_directory(folder)
+    backends = find_runtime(None).backend_directory(Path(tempfile.mkdtemp(dir=folder.parent)))
     library = backends / "python" / "libtriton_python.so"
     content = library.read_bytes()
     library.unlink()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers.distributed import DistributedConfig
 
 from triton_shard.engines.host import start_vital_thread
 from triton_shard.engines.lockstep import Ranks
@@ -124,7 +125,7 @@ def _load(model: HostedModel, device: torch.device) -> Any:
     options: dict[str, Any] = {"device_map": device}
     if model.tp > 1:
         options = {
-            "distributed_config": transformers.DistributedConfig(tp_size=model.tp),
+            "distributed_config": DistributedConfig(tp_size=model.tp),
             "device_mesh": torch.distributed.init_device_mesh(device.type, (model.tp,)),
         }
     transformers.logging.disable_progress_bar()

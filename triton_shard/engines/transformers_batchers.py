@@ -72,6 +72,8 @@ class ContinuousBatcher:
 
     def remove(self, request_id: int) -> None:
         self._processor.scheduler.set_request_cancellation(str(request_id))
+        # After a full cache it admits nothing until a request finishes, and a cancelled one does not count.
+        self._processor.scheduler.block_new_requests = False
 
     def forward(self) -> tuple[list[int], list[int], torch.Tensor | None]:
         self._has_batch = self._processor.prepare_next_batch()

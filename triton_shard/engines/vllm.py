@@ -1,6 +1,7 @@
 """The GPU engine: vLLM, which starts its own workers for tensor parallelism."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import vllm
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from triton_shard.engines.protocol import Advance
 from triton_shard.errors import ErrorCode, RowError, UsageError
@@ -46,25 +48,23 @@ class VllmEngine:
         self.vocab_size: int = config.model_config.get_vocab_size()
         self.max_model_len: int = config.model_config.max_model_len
         self.kv_cache_tokens = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size or None
+        self._waiting: OrderedDict[int, tuple[Sequence[int], Sampling, frozenset[int]]] = OrderedDict()
         self._unfinished: set[int] = set()
+        self._are_constrained = False
 
     def add(self, request_id: int, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]) -> None:
-        try:
-            parameters = _parameters(sampling, [stop_id for stop_id in stop_ids if stop_id < self.vocab_size])
-            self._engine.add_request(str(request_id), {"prompt_token_ids": list(prompt_ids)}, parameters)
-        except Exception as error:  # A grammar's compiler may raise anything.
-            if not (sampling.is_constrained or isinstance(error, ValueError | TypeError)) or _is_dead(error):
-                raise
-            what = "follow this constraint" if sampling.is_constrained else "take this row"
-            raise RowError(ErrorCode.INVALID_PARAMETER, f"the engine cannot {what}: {error!s:.300}") from error
-        self._unfinished.add(request_id)
+        self._waiting[request_id] = prompt_ids, sampling, stop_ids
 
     def abort(self, request_id: int) -> None:
+        self._waiting.pop(request_id, None)
         if request_id in self._unfinished:
             self._unfinished.remove(request_id)
             self._engine.abort_request([str(request_id)])
 
     def step(self) -> Iterator[Advance]:
+        if refusals := list(self._admit()):
+            yield from refusals
+            return
         if not self._unfinished:  # vLLM would wait for ever.
             raise RuntimeError("vLLM has ended a request before its last token")
         for result in self._engine.step():
@@ -76,9 +76,27 @@ class VllmEngine:
             taken = zip(output.token_ids, output.logprobs or (), strict=False)
             yield Advance(request_id, output.token_ids, [position[token].logprob for token, position in taken])
 
-
-def _is_dead(error: Exception) -> bool:
-    return type(error).__name__ == "EngineDeadError"
+    def _admit(self) -> Iterator[Advance]:
+        while self._waiting:
+            request_id, (prompt_ids, sampling, stop_ids) = next(iter(self._waiting.items()))
+            # The CPU build dies of a batch in which only some requests have a constraint.
+            if not self.num_gpus and self._unfinished and sampling.is_constrained != self._are_constrained:
+                return
+            del self._waiting[request_id]
+            try:
+                parameters = _parameters(sampling, [stop_id for stop_id in stop_ids if stop_id < self.vocab_size])
+                self._engine.add_request(str(request_id), {"prompt_token_ids": list(prompt_ids)}, parameters)
+            except EngineDeadError:
+                raise
+            except Exception as error:  # A grammar's compiler may raise anything.
+                if not (sampling.is_constrained or isinstance(error, ValueError | TypeError)):
+                    raise
+                what = "follow this constraint" if sampling.is_constrained else "take this row"
+                cause = f"the engine cannot {what}: {error!s:.300}"
+                yield Advance(request_id, refusal=RowError(ErrorCode.INVALID_PARAMETER, cause))
+            else:
+                self._unfinished.add(request_id)
+                self._are_constrained = sampling.is_constrained
 
 
 def _engine_arguments(model: HostedModel) -> Any:

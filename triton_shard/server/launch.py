@@ -24,6 +24,8 @@ from triton_shard.settings import ServerSettings
 
 SHARED_MEMORY = Path("/dev/shm")
 _PORT_STRIDE = 10  # Between replicas, where ports are given. 8000 and 8001 would otherwise run into each other.
+_STUB = "triton_python"
+_ZOMBIE_SECONDS = 3
 _EXIT_SECONDS = 0.2  # For the whole server to follow its engine, if that is what is happening.
 
 
@@ -61,7 +63,7 @@ class Server:
                 return
             time.sleep(0.05)
         if status is None:
-            raise ServerError(f"the engine's process died, perhaps for lack of memory:{failure_report(self.log)}")
+            raise self._engine_died()
         if mistake := refused_setting(self.log):
             raise UsageError(mistake)
         raise ServerError(f"the server exited with status {status}:{failure_report(self.log)}")
@@ -79,12 +81,14 @@ class Server:
         if self._is_ready:
             return
         confined, timeout = False, self._startup_timeout
+        zombies: dict[psutil.Process, float] = {}
 
         def while_loading() -> None:
             nonlocal confined
             if unwanted and unwanted.is_set():
                 raise ServerError("the server is no longer wanted")
             self.check()
+            self._check_loading_stubs(zombies)
             confined = confined or self._confine(self._process.descendants()[:1])  # mpirun
 
         if not wait_until_ready(self.http_url, self.id, self._model_name, timeout, while_loading):
@@ -93,12 +97,23 @@ class Server:
             )
         for process in self._process.descendants():
             with suppress(psutil.NoSuchProcess):
-                if process.name().startswith("triton_python") and process.ppid() not in {s.pid for s in self._stubs}:
+                if process.name().startswith(_STUB) and process.ppid() not in {s.pid for s in self._stubs}:
                     self._stubs.append(process)
                 # Triton listens where it was told to.
                 if not any(argument == f"--id={self.id}" for argument in process.cmdline()[1:2]):
                     self._confine([process])
         self._is_ready = True
+
+    def _check_loading_stubs(self, zombies: dict[psutil.Process, float]) -> None:
+        """Triton may wait for ever on a stub that has died while loading. One that ends in order is soon collected."""
+        for process in self._process.descendants():
+            with suppress(psutil.NoSuchProcess):
+                is_dead = process.status() == psutil.STATUS_ZOMBIE and process.name().startswith(_STUB)
+                if is_dead and time.monotonic() - zombies.setdefault(process, time.monotonic()) > _ZOMBIE_SECONDS:
+                    raise self._engine_died()
+
+    def _engine_died(self) -> ServerError:
+        return ServerError(f"the engine's process died, perhaps for lack of memory:{failure_report(self.log)}")
 
     def _confine(self, processes: list[psutil.Process]) -> bool:
         """True once there is nothing more to try."""

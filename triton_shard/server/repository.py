@@ -1,7 +1,9 @@
 """Deploys a ready Triton model repository as it stands, reading only how many GPUs and ranks it takes."""
 
 import math
+import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +63,7 @@ def deploy(checkpoint: Checkpoint, settings: ServerSettings) -> Deployment:
         frozenset(model.config.backend for model in models if model.config.backend),
         [tuple(gpus)] if names_its_gpus else group_gpus(gpus, width),
         ranks,
-        prepare=lambda: lambda _: root,
+        prepare=lambda: partial(_link, root),
         models_of_later_ranks=tuple(engines),
         is_as_given=True,
         tokenizer=_tokenizer(root, models),
@@ -69,7 +71,15 @@ def deploy(checkpoint: Checkpoint, settings: ServerSettings) -> Deployment:
     )
 
 
+def _link(root: Path, repository: Path) -> Path:
+    """Triton starts a Python model through a shell, with its path unquoted."""
+    repository.symlink_to(root)
+    return repository
+
+
 def _read_model(folder: Path) -> _Model:
+    if not re.fullmatch(r"[\w.+@=,-]+", folder.name):
+        raise UsageError(f"{folder}: Triton cannot load a model with a space or such a sign in its name")
     path = folder / "config.pbtxt"
     try:
         config = text_format.Parse(path.read_bytes(), model_config_pb2.ModelConfig(), allow_unknown_field=True)

@@ -39,6 +39,7 @@ def plan_figures(plan: Plan, projection: Projection | None, price_per_hour: floa
     )
     figures = {name: getattr(plan, name) for name in as_found}
     figures |= {"rows_checked": plan.checked, "repeated_greedy_prompts": plan.repeated}
+    figures["prompt_reuse"] = plan.reused_tokens / plan.input_tokens if plan.input_tokens else None
     figures |= {name: round(count * plan.scale) for name, count in scaled.items()}
     figures |= {"problems": plan.problems, "first_prompts": plan.first_prompts, "projection": None}
     if projection:
@@ -62,6 +63,8 @@ def plan_report(plan: dict[str, Any]) -> str:
         f"The longest prompt has {plan['longest_prompt']:,}"
         + f", of a context of {plan['context'] or 0:,}"
         * bool(plan["context"]),
+        "Reuse": f"{'at least' if sampled else 'about'} {plan['prompt_reuse'] or 0:.0%} of the tokens in "
+        "are shared with an earlier prompt, and need not be computed",
         "Disk": f"up to about {format_bytes(plan['most_result_bytes'])} of results, uncompressed",
         "Mode": plan["mode"],
     }

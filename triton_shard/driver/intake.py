@@ -9,7 +9,6 @@ import anyio.to_thread
 
 from triton_shard.driver.look_ahead import MOST_ROWS, LookAhead
 from triton_shard.driver.open_shard import OpenShard, PendingRow
-from triton_shard.driver.prefixes import prefix_key
 from triton_shard.driver.recorder import Recorder, journal_of
 from triton_shard.driver.requests import RequestMaker
 from triton_shard.driver.sample import Sample
@@ -18,6 +17,7 @@ from triton_shard.job.result import Origin, row_id, sample_seed
 from triton_shard.messages import Prompt, Request
 from triton_shard.settings import Settings
 from triton_shard.shards.row import Row
+from triton_shard.text.prefixes import prefix_key
 
 _ROWS_IN_FILE_ORDER = 512
 

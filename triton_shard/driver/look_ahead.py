@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
-from triton_shard.driver.prefixes import shared_blocks
 from triton_shard.errors import DiskFullError
+from triton_shard.text.prefixes import shared_blocks
 
 T = TypeVar("T")
 

@@ -11,12 +11,16 @@ import msgspec
 
 from triton_shard.driver.fleet import find_tokenizer
 from triton_shard.driver.job_inputs import find_shards
+from triton_shard.driver.look_ahead import MOST_ROWS
 from triton_shard.driver.prompts import read_options
 from triton_shard.driver.requests import RequestMaker
+from triton_shard.driver.window import FIRST_QUEUE_ROWS
 from triton_shard.errors import RowError, ShardError
+from triton_shard.messages import Request
 from triton_shard.settings import Settings
 from triton_shard.shards.discovery import Shard
 from triton_shard.shards.row import Row
+from triton_shard.text.prefixes import BLOCK_TOKENS, blocks_of, prefix_key
 
 _READ_BYTES = 128 * 2**20
 _TOKENIZED_BYTES = 16 * 2**20
@@ -46,6 +50,7 @@ class Plan:
     repeated: int = 0
     samples: int = 0
     input_tokens: int = 0
+    reused_tokens: int = 0
     longest_prompt: int = 0
     most_output_tokens: int = 0
     most_result_bytes: int = 0
@@ -59,6 +64,26 @@ class Plan:
         return self.rows / max(1, self.checked)
 
 
+class _Prefixes:
+    """The blocks of the prompts that a worker would have in its look-ahead together."""
+
+    def __init__(self) -> None:
+        self._blocks: set[int] = set()
+        self._prompts = 0
+        self._shard: Shard | None = None
+
+    def add(self, token_ids: list[int], shard: Shard) -> int:
+        """How many of the tokens an earlier prompt starts with too."""
+        # Small shards are read on into the next, and one as large as the engine's queue is finished first.
+        if self._prompts >= (MOST_ROWS if shard is self._shard else FIRST_QUEUE_ROWS):
+            self._blocks, self._prompts = set(), 0
+        self._shard, self._prompts = shard, self._prompts + 1
+        blocks = blocks_of(prefix_key(token_ids))
+        known = sum(1 for _ in itertools.takewhile(self._blocks.__contains__, blocks))
+        self._blocks.update(blocks[known:])
+        return min(known * BLOCK_TOKENS, len(token_ids) - 1)
+
+
 def make_plan(inputs: Sequence[str], settings: Settings, *, sample: int = 0, scan_all: bool = False) -> Plan:
     shards = find_shards(inputs)
     maker = RequestMaker(settings, find_tokenizer(settings))
@@ -68,10 +93,12 @@ def make_plan(inputs: Sequence[str], settings: Settings, *, sample: int = 0, sca
     chance = random.Random(settings.sampling.seed or 0)
     share_checked = 1 if scan_all else _TOKENIZED_BYTES / max(1, min(plan.input_bytes, _READ_BYTES))
     seen: set[bytes] = set()
+    prefixes = _Prefixes()
     pool, pool_size = list[Row](), sample * _POOL_PER_SAMPLED_ROW
     for number, (shard, row) in enumerate(_rows(plan, shards, settings, chance, scan_all=scan_all)):
         if len(plan.first_prompts) < _SHOWN_PROMPTS or chance.random() < share_checked:
-            _check(plan, maker, shard, row, seen)
+            for request in _check(plan, maker, shard, row, seen):
+                plan.reused_tokens += prefixes.add(request.prompt.ids, shard)
         if number < pool_size:
             pool.append(row)
         elif pool_size and (place := chance.randrange(number + 1)) < pool_size:
@@ -127,7 +154,7 @@ def _rows(
     plan.fraction_read = bytes_read / plan.input_bytes if plan.input_bytes else 1
 
 
-def _check(plan: Plan, maker: RequestMaker, shard: Shard, row: Row, seen: set[bytes]) -> None:
+def _check(plan: Plan, maker: RequestMaker, shard: Shard, row: Row, seen: set[bytes]) -> list[Request]:
     plan.checked += 1
     record_bytes = _RECORD_BYTES + 2 * len(shard.name) + len(maker.kept_input(row).encode())
     try:
@@ -138,7 +165,7 @@ def _check(plan: Plan, maker: RequestMaker, shard: Shard, row: Row, seen: set[by
         plan.errors[error.code.value] += 1
         plan.most_result_bytes += record_bytes + len(str(error))
         plan.problems += [f"{shard.locate(row)}: {error}"] * (len(plan.problems) < _SHOWN_PROBLEMS)
-        return
+        return []
     first = requests[0]
     if len(plan.first_prompts) < _SHOWN_PROMPTS:
         plan.first_prompts.append(first.prompt.text or maker.tokenizer.spell_out(first.prompt.ids))
@@ -158,3 +185,4 @@ def _check(plan: Plan, maker: RequestMaker, shard: Shard, row: Row, seen: set[by
         plan.most_output_tokens += request.sampling.max_tokens
         per_token = _BYTES_PER_TOKEN + _BYTES_PER_LOGPROB * request.sampling.logprobs
         plan.most_result_bytes += record_bytes + request.sampling.max_tokens * per_token
+    return requests

@@ -8,11 +8,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from triton_shard.driver.prefixes import BLOCK_TOKENS, blocks_of, shared_blocks
 from triton_shard.driver.sample import Sample
+from triton_shard.text.prefixes import BLOCK_TOKENS, blocks_of, shared_blocks
 
 MOST_IN_FLIGHT = 2048
-_FIRST_QUEUE_ROWS = 64
+FIRST_QUEUE_ROWS = 64
 _MOST_QUEUE_ROWS = 1024
 _UNKNOWN_KV_TOKENS = 2**18
 _QUEUE_SHARE_OF_KV = 1 / 4
@@ -45,7 +45,7 @@ class Window:
         self._most_in_flight = concurrency or MOST_IN_FLIGHT
         self._holds_followers = holds_followers
         self._hears_of_starts = hears_of_starts
-        self._queue_rows = concurrency or _FIRST_QUEUE_ROWS * (1 if hears_of_starts else 4)
+        self._queue_rows = concurrency or FIRST_QUEUE_ROWS * (1 if hears_of_starts else 4)
         self._queue_tokens = max(_LEAST_QUEUE_TOKENS, self._kv_tokens * _QUEUE_SHARE_OF_KV)
         if (concurrency and not holds_followers) or not hears_of_starts:
             self._queue_tokens = float("inf")

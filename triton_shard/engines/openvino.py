@@ -14,7 +14,8 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from triton_shard.engines.openvino_pipeline import BLOCK_TOKENS, blocks_for, build_pipeline
+from triton_shard.engines.kv_forecast import KvForecast, Tenant
+from triton_shard.engines.openvino_pipeline import BLOCK_TOKENS, build_pipeline
 from triton_shard.engines.protocol import Advance
 from triton_shard.errors import ErrorCode, RowError
 from triton_shard.messages import HostedModel
@@ -33,13 +34,19 @@ class _Sequence:
     stop_ids: frozenset[int]
     grammar: tuple[str, str] | None  # The name of a `StructuredOutputConfig` argument, and its value.
     seed: int
+    tenant: Tenant
     generated: list[int] = field(default_factory=list)
     handle: Any = None
     prefilled: bool = False
+    new_blocks: Sequence[int] = ()  # Of its prompt, that no running request had when it was admitted.
     replayed: int = 0  # Of `generated`, since it was last admitted.
 
-    def __len__(self) -> int:
-        return len(self.prompt_ids) + len(self.generated)
+    @property
+    def unread(self) -> int:
+        """About how many tokens it adds to the next step."""
+        if self.prefilled:
+            return 1
+        return len(self.new_blocks) * BLOCK_TOKENS + len(self.prompt_ids) % BLOCK_TOKENS + len(self.generated)
 
 
 class OpenVinoEngine:
@@ -61,18 +68,21 @@ class OpenVinoEngine:
         self.kv_cache_tokens = (self._pipeline.kv_blocks - 1) * BLOCK_TOKENS
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Sequence] = {}
+        self._forecast = KvForecast(self._pipeline.kv_blocks, BLOCK_TOKENS)
         self._pipeline_ids = itertools.count()
         self._grammars: dict[int, str | None] = {}  # By hash: why the pipeline refused one, or None if it took it.
         self._on_trial: int | None = None  # The one running request whose grammar is new.
 
     def add(self, request_id: int, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]) -> None:
         seed = random.getrandbits(32) if sampling.seed is None else sampling.seed
-        self._waiting[request_id] = _Sequence(prompt_ids, sampling, stop_ids, _grammar(sampling), seed)
+        tenant = self._forecast.tenant(prompt_ids, sampling.max_tokens)
+        self._waiting[request_id] = _Sequence(prompt_ids, sampling, stop_ids, _grammar(sampling), seed, tenant)
 
     def abort(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
         if sequence := self._running.pop(request_id, None):
             sequence.handle.cancel()
+            self._forecast.release(request_id, has_ended=True)
 
     def step(self) -> Iterator[Advance]:
         yield from self._admit()
@@ -103,6 +113,7 @@ class OpenVinoEngine:
                 raise RuntimeError("a constrained request that had to start again came out differently")
             sequence.replayed += len(token_ids)
         sequence.generated += token_ids[repeats:]
+        sequence.tenant.generated = len(sequence.generated)
         return Advance(
             request_id, token_ids[repeats:], output.generated_log_probs[repeats:] if sequence.sampling.logprobs else ()
         )
@@ -110,6 +121,7 @@ class OpenVinoEngine:
     def _requeue(self, request_id: int) -> None:
         self._waiting[request_id] = self._running.pop(request_id)
         self._waiting.move_to_end(request_id, last=False)
+        self._forecast.release(request_id, has_ended=False)
 
     def _refuse_grammar(self, sequence: _Sequence, error: RuntimeError) -> None:
         """The pipeline compiles a grammar inside a step, and fails every later step until it has been emptied."""
@@ -123,13 +135,9 @@ class OpenVinoEngine:
     def _admit(self) -> Iterator[Advance]:
         if not self._waiting:
             return
-        pipeline = self._pipeline
-        prefilling = [len(sequence) for sequence in self._running.values() if not sequence.prefilled]
-        step_tokens = len(self._running) + sum(prefilling)
-        # Each running request is left one block to grow into. Beyond that the pipeline pre-empts the newest.
-        used_blocks = self._batcher.get_metrics().cache_usage / 100 * pipeline.kv_blocks if self._running else 0
-        used_blocks += len(self._running) + sum(map(blocks_for, prefilling))
-        while self._waiting and step_tokens < pipeline.step_tokens:
+        step_tokens = sum(sequence.unread for sequence in self._running.values())
+        in_the_making = {block for each in self._running.values() if not each.prefilled for block in each.new_blocks}
+        while self._waiting and step_tokens < self._pipeline.step_tokens:
             request_id, sequence = next(iter(self._waiting.items()))
             if is_new := sequence.grammar and hash(sequence.grammar) not in self._grammars:
                 if (tried := self._running.get(self._on_trial)) and not tried.prefilled:  # type: ignore[arg-type]
@@ -141,10 +149,14 @@ class OpenVinoEngine:
                 )
                 yield Advance(request_id, refusal=refusal)
                 continue
-            step_tokens += len(sequence)
-            used_blocks += blocks_for(len(sequence)) + 1
-            if self._running and used_blocks > pipeline.kv_blocks:
+            tenant = sequence.tenant
+            # A block that is still being computed would not be found in the cache, and be computed twice.
+            if not in_the_making.isdisjoint(tenant.blocks) or not self._forecast.has_room_for(tenant):
                 return
+            sequence.new_blocks = self._forecast.unshared_blocks(tenant)
+            in_the_making.update(sequence.new_blocks)
+            step_tokens += sequence.unread
+            self._forecast.admit(request_id, tenant)
             # A grammar starts from its beginning, so a constrained request has to make its tokens again.
             kept = [] if sequence.grammar else sequence.generated
             token_ids = openvino.Tensor(np.array([[*sequence.prompt_ids, *kept]], dtype=np.int64))

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import openvino
 import openvino_genai as genai
 
 from triton_shard.errors import UsageError
@@ -26,10 +28,6 @@ class Pipeline:
     vocab_size: int
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
-
-
 def build_pipeline(model: HostedModel) -> Pipeline:
     """An engine argument sets the `SchedulerConfig` field of its name, or else a property of OpenVINO's CPU plugin."""
     config = read_model_config(Path(model.weights))
@@ -43,7 +41,7 @@ def build_pipeline(model: HostedModel) -> Pipeline:
     scheduler.enable_prefix_caching = True
     scheduler.max_num_batched_tokens = _DEFAULT_STEP_TOKENS
     # A row that shares a half-filled block copies it, which takes one block more than the row's length.
-    scheduler.num_kv_blocks = blocks_for(kv_tokens) + 1
+    scheduler.num_kv_blocks = -(-kv_tokens // BLOCK_TOKENS) + 1
     # Left alone, the CPU plugin quantizes the KV cache and activations.
     properties: dict[str, object] = {
         "INFERENCE_PRECISION_HINT": precision,
@@ -57,8 +55,11 @@ def build_pipeline(model: HostedModel) -> Pipeline:
             setattr(scheduler, name, msgspec.convert(value, type(getattr(scheduler, name)), strict=False))
         else:
             properties[name] = value
+    batcher = genai.ContinuousBatchingPipeline(model.weights, scheduler, "CPU", properties)
+    # The first step finishes the loading: it repacks the weights and makes the cache.
+    batcher.generate([openvino.Tensor(np.zeros((1, 2), np.int64))], [genai.GenerationConfig(max_new_tokens=1)])
     return Pipeline(
-        batcher=genai.ContinuousBatchingPipeline(model.weights, scheduler, "CPU", properties),
+        batcher=batcher,
         kv_blocks=scheduler.num_kv_blocks,
         step_tokens=scheduler.max_num_batched_tokens,
         max_model_len=min(longest or kv_tokens, kv_tokens),

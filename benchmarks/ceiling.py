@@ -48,7 +48,7 @@ def ceilings(text, checkpoint, scratch, rounds):
             {"model": raw_ids_repository(scratch / "raw", checkpoint), "tokenizer": checkpoint},
         ),
     }
-    long, short = make_rows(text, 10_000, 100, (192, 320)), make_rows(text, 40_000, 12, (2, 8))
+    long, short = make_rows(text, 6_000, 100, (192, 320)), make_rows(text, 20_000, 12, (2, 8))
     jobs = {"256 tokens a row": (long, []), "with stop strings": (long, STOPS), "short rows": (short, [])}
     for server, (arguments, settings) in servers.items():
         for job, (rows, stops) in jobs.items():

@@ -37,7 +37,7 @@ def parse_options():
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="One round for each.")
     parser.add_argument("--jobs", choices=JOBS, nargs="+", default=list(JOBS))
     parser.add_argument("--kv-cache-tokens", type=int, default=12_288)
-    parser.add_argument("--also", choices=EXTRAS, nargs="+", default=[], help=str(EXTRAS))
+    parser.add_argument("--also", choices=EXTRAS, nargs="+", default=[], help=f"All but bare get one round. {EXTRAS}")
     parser.add_argument("--peer", type=Path, default=platformdirs.user_cache_path("triton-shard-vllm-peer"))
     parser.add_argument("--peer-block", type=int, default=32, help="vLLM's block size.")
     return parser.parse_args()
@@ -85,14 +85,14 @@ def main():
             for job in options.jobs:
                 rows = JOBS[job](Text(seed, count))
                 for name, generate in everyone.items():
-                    if name != "bare" or job == "independent":
+                    if job == "independent" if name == "bare" else name in ("ours", "vllm") or seed == options.seeds[0]:
                         tokens, seconds, load = generate(rows)
                         rates[job, name].append(tokens / seconds)
                         loads[name].append(load)
                         print(f"seed {seed}, {job}, {name}: {tokens:,} tokens in {seconds:.1f} s", flush=True)
 
     print("\nOutput tokens/s, and ours as a multiple of that: the median, least and most of the rounds.")
-    ratios = {key: [a / b for a, b in zip(rates[key[0], "ours"], each, strict=True)] for key, each in rates.items()}
+    ratios = {key: [a / b for a, b in zip(rates[key[0], "ours"], each, strict=False)] for key, each in rates.items()}
     for (job, name), each in rates.items():
         print(f"{job:<13}{name:<13}{spread(each, '.0f'):<22}{spread(ratios[job, name], '.2f') * (name != 'ours')}")
     by_round = zip(*(ratios[job, "vllm"] for job in options.jobs), strict=True)

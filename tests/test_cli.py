@@ -59,11 +59,11 @@ def test_serve_keeps_a_server_up_for_clients(scripted, tmp_path):
     [
         (["run", "nowhere"], "nowhere does not exist"),
         (["generate", "a", "--top-p", "2"], "top_p"),
-        (["generate", "a", "--tp", "2"], "--tp 1"),
+        (["generate", "a", "--tp", "2", "--engine", "openvino"], "--tp 1"),
         (["generate", "a", "--engine", "magic"], "unknown engine"),
         (["generate", "a", "--model", "./nowhere"], "does not exist"),
         (["generate", "a", "--tritonserver", "/nowhere"], "not an executable"),
-        (["generate", "a", "--url", "http://localhost:8000"], "no scheme"),
+        (["generate", "a", "--url", "http://localhost:8000"], "HOST:PORT"),
         (["generate", "a", "--url", "{url}", "--model", "org/other"], "but the server"),
         (["generate", "", "--url", "{url}"], "empty"),
     ],

@@ -1,10 +1,19 @@
 """Where text ends and what it holds, through the real server, both streamed and in a job."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.scripted_engine import script
 from tests.support import eventually, stream
-from tests.tiny_model import BOS, CONTEXT, EOS, LONG_TOKEN, OTHER_EOS, VOCABULARY
+from tests.tiny_model import BOS, CONTEXT, EOS, LONG_TOKEN, OTHER_EOS, VOCABULARY, ids, write_model
+from triton_shard.messages import Output
+from triton_shard.settings import Sampling
+from triton_shard.text.completion import Completion
+from triton_shard.text.detokenizer import Detokenizer
+from triton_shard.text.model_files import read_tokenizer_spec
+from triton_shard.text.stops import StopMatcher
+from triton_shard.text.tokenizer import Tokenizer
 
 RAIN = [f"<0x{byte:02X}>" for byte in "雨🌧".encode()]
 TOGETHER = script(["a", "HALT", "b", "DONE"])
@@ -71,3 +80,29 @@ def test_chat_and_system_wrap_a_plain_prompt(server, run_rows):
         "[system] be brief\n[user] a\n[assistant]",
         "[system] own\n[user] b\n[assistant]",
     ]
+
+
+PIECES = [*"AB", "END", " NOW", "the ", *RAIN[:4], "</s>"]
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(ids(*PIECES)), min_size=1, max_size=3), max_size=12),
+    st.lists(st.sampled_from(["AB", "ABAB", "B", "END NOW", "D", "雨", "e \ufffd", "BA雨"]), max_size=3),
+    st.integers(1, 30),
+)
+def test_decoding_late_changes_nothing_against_decoding_every_token(tokenizer, steps, stops, max_tokens):
+    completion = Completion(tokenizer, ids("hi"), Sampling(stop=tuple(stops), max_tokens=max_tokens))
+    for step in steps:
+        completion.feed(step)
+    detokenizer, matcher = Detokenizer(tokenizer.token_bytes, ids("hi")), StopMatcher(stops)
+    text, reason, count = "", None, 0
+    for count, token in enumerate((token for step in steps for token in step), start=1):
+        text += matcher.feed("" if token == EOS else detokenizer.feed(token), last=token == EOS or count == max_tokens)
+        if reason := "stop" if token == EOS or matcher.stopped else "length" if count == max_tokens else None:
+            break
+    assert completion.take() == Output(text, reason, 1, count)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return Tokenizer(read_tokenizer_spec(write_model(tmp_path_factory.mktemp("tokens") / "model")))

@@ -9,10 +9,11 @@ import pytest
 
 from tests.scripted_engine import script
 from tests.support import ROOT, command, flags, saved_rows, write_rows
+from triton_shard.driver.window import MOST_IN_FLIGHT
 
 
 @pytest.mark.timeout(600)
-def test_twenty_times_the_rows_take_the_same_memory_even_if_the_first_answers_last(scripted, tmp_path):
+def test_four_times_the_rows_take_the_same_memory_even_if_the_first_answers_last(scripted, tmp_path):
     def peak_megabytes(rows):
         others = ({"prompt": "a", "notes": "x" * 4000} for _ in range(rows - 1))
         shard = write_rows(tmp_path / f"{rows}.jsonl", script("A", held=True), *others)
@@ -28,5 +29,5 @@ def test_twenty_times_the_rows_take_the_same_memory_even_if_the_first_answers_la
         assert worker.returncode == 0
         return peak
 
-    assert peak_megabytes(20_000) - peak_megabytes(1_000) < 25  # The rows alone are 80 MB.
-    assert max(event["in_flight"] for event in scripted.events("add")) <= 256
+    assert peak_megabytes(40_000) - peak_megabytes(10_000) < 30  # The rows alone differ by 120 MB.
+    assert max(event["in_flight"] for event in scripted.events("add")) <= MOST_IN_FLIGHT

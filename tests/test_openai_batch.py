@@ -25,7 +25,7 @@ def batch(server, tmp_path):
 
 def test_two_interleaved_choices_make_one_record(batch):
     prompt = script(by_arrival=[script("a", "b", wait=3), script(*"xyz!", wait=3)])
-    [line] = batch(request(COMPLETIONS, prompt=prompt, n=2, max_tokens=3))
+    [line] = batch(request(COMPLETIONS, prompt=prompt, n=2, max_tokens=3), order="file")
     body = Completion.model_validate(line["response"]["body"], strict=True)
     assert [(each.index, each.text, each.finish_reason) for each in body.choices] == [
         (0, "ab", "stop"),

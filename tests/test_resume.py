@@ -23,7 +23,7 @@ def sent(server):
 def test_an_interrupted_job_sends_only_unfinished_rows(server, tmp_path, number):
     prompts = [f"row {n}" if n < 30 else script(*str(n), held=True) for n in range(100)]
     shard, output = write_rows(tmp_path / "in.jsonl", *prompts), tmp_path / "in.jsonl.out"
-    with started("run", shard, "--url", server.url, "--concurrency", 8) as process:
+    with started("run", shard, "--url", server.url, "--concurrency", 8, "--order", "file") as process:
         eventually(lambda: saved_rows(output) == 30)
         process.send_signal(number)
         assert process.wait() == (-number if number == signal.SIGKILL else 1)
@@ -33,7 +33,7 @@ def test_an_interrupted_job_sends_only_unfinished_rows(server, tmp_path, number)
     server.gate.touch()
     for _ in range(2):
         run(shard, url=server.url)
-        assert sent(server)[38:] == prompts[30:]
+        assert sorted(sent(server)[38:]) == sorted(prompts[30:])
     assert texts(output) == {"in.jsonl": [f"ROW {n}" if n < 30 else str(n) for n in range(100)]}
     assert not list(output.rglob("*.journal"))
 

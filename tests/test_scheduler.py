@@ -161,7 +161,9 @@ def test_whatever_the_engine_does_each_sample_is_sent_once_or_handed_back(rows, 
 
     while window.fill(take) or window:
         assert 0 < len(window.in_flight) <= (limit or MOST_IN_FLIGHT)
-        assert sorted(map(id, [*done, *window.in_flight, *window.unsent()])) == sorted(map(id, samples[: offered.count]))
+        assert sorted(map(id, [*done, *window.in_flight, *window.unsent()])) == sorted(
+            map(id, samples[: offered.count])
+        )
         chosen = list(window.in_flight)[data.draw(st.integers(0, len(window.in_flight) - 1))]
         if (event := data.draw(st.sampled_from(["ends", "fails", "starts"]))) == "starts":
             window.started(chosen)
@@ -179,7 +181,9 @@ def test_a_job_is_sent_by_prefix_and_comes_back_in_its_own_order(server, tmp_pat
     shard, prompts = questions_about_documents(tmp_path / "in.jsonl")
     report = run(shard, url=server.url, concurrency=1)
     assert "".join(event["text"][0] for event in server.events("add")) == "aaabbbcccddd"
-    assert [each["text"] for each in read_lines(report.folder.results / "in.jsonl")] == [each.upper() for each in prompts]
+    assert [each["text"] for each in read_lines(report.folder.results / "in.jsonl")] == [
+        each.upper() for each in prompts
+    ]
     planned = json.loads(cli("plan", shard, "--url", server.url, "--json").stdout)
     assert report.stats["prompt_reuse"] == planned["prompt_reuse"] == 8 * 96 / (12 * 101)
 
@@ -194,6 +198,8 @@ def test_a_shard_is_claimed_only_when_the_engine_has_room_and_the_batch_never_dr
     for name in "abc":
         write_rows(tmp_path / f"in/{name}.jsonl", *(script(name, wait=5 + 20 * number) for number in range(4)))
     report = run(tmp_path / "in", url=server.url, concurrency=3, order="file")
-    claims = [each["rows"] for each in read_lines(report.folder.event_logs()[0]) if each["event"] == "shard_claimed"]
+    claims = [
+        each.get("rows", 0) for each in read_lines(report.folder.event_logs()[0]) if each["event"] == "shard_claimed"
+    ]
     assert claims[1] >= 2 and claims[2] >= 6
     assert min(event["in_flight"] for event in server.events("add")[1:]) > 1

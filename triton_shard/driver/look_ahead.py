@@ -17,7 +17,7 @@ T = TypeVar("T")
 MOST_ROWS = 2**17
 _MOST_BYTES = 8 * 2**30
 _SHARE_OF_FREE_DISK = 1 / 8  # Several workers may share the disk.
-_CACHE_KIB = 16 * 1024
+_CACHE_KIB = 8 * 1024
 _CANDIDATES = 32
 _TOKEN_BITS = 31
 

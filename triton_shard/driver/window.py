@@ -13,6 +13,7 @@ from triton_shard.text.prefixes import BLOCK_TOKENS, blocks_of, shared_blocks
 
 MOST_IN_FLIGHT = 2048
 FIRST_QUEUE_ROWS = 64
+_LEAST_QUEUE_ROWS = 16
 _MOST_QUEUE_ROWS = 1024
 _UNKNOWN_KV_TOKENS = 2**18
 _QUEUE_SHARE_OF_KV = 1 / 4
@@ -45,7 +46,8 @@ class Window:
         self._most_in_flight = concurrency or MOST_IN_FLIGHT
         self._holds_followers = holds_followers
         self._hears_of_starts = hears_of_starts
-        self._queue_rows = concurrency or FIRST_QUEUE_ROWS * (1 if hears_of_starts else 4)
+        self._is_tuned = hears_of_starts and not concurrency
+        self._queue_rows = self._first_queue_rows = concurrency or FIRST_QUEUE_ROWS * (1 if hears_of_starts else 4)
         self._queue_tokens = max(_LEAST_QUEUE_TOKENS, self._kv_tokens * _QUEUE_SHARE_OF_KV)
         if (concurrency and not holds_followers) or not hears_of_starts:
             self._queue_tokens = float("inf")
@@ -55,6 +57,7 @@ class Window:
         self._queued: OrderedDict[Sample, _Flight] = OrderedDict()  # Sent, and not known to have started.
         self._queued_tokens = 0
         self._was_queue_full = False
+        self._started_in_a_row = 0  # With more in the queue behind them.
         self._since_signal = 0.0
         self._first_queued: tuple[Sample, float] | None = None  # And since when.
         # The engine's cache, as far as it can be told from here.
@@ -76,7 +79,7 @@ class Window:
         self.is_hungry = False
         while len(self.in_flight) < self._most_in_flight:
             if not self._released:
-                if self._held >= self._queue_rows:
+                if self._held >= max(self._queue_rows, self._first_queue_rows):
                     break
                 while len(self._ready) < 2 and (samples := take()):  # The second shows whether the first leads.
                     self._ready.extend(samples)
@@ -109,6 +112,7 @@ class Window:
         while sample in self._queued:
             earlier, flight = self._queued.popitem(last=False)
             self._queued_tokens -= flight.fresh_tokens
+            self._started_in_a_row += 1
             for block in flight.blocks[flight.known :]:
                 if self._leaders.get(block) is earlier:
                     del self._leaders[block]
@@ -116,9 +120,7 @@ class Window:
         self._held -= len(released)
         self._most_output -= sum(each.request.sampling.max_tokens for each in released)
         self._released.extend(released)
-        if self._was_queue_full and not self._queued:  # The engine took all that it was offered.
-            self._queue_rows = max(self._queue_rows, min(2 * self._queue_rows, _MOST_QUEUE_ROWS))
-            self._was_queue_full = False
+        self._tune()
 
     def ended(self, sample: Sample, output_tokens: int | None) -> None:
         """With no `output_tokens` it has failed, which it may do out of turn."""
@@ -150,6 +152,15 @@ class Window:
             > _PATIENCE_SECONDS + _PATIENCE_SECONDS_PER_TOKEN * self._queued[first].fresh_tokens
         ):
             self.started(first)
+
+    def _tune(self) -> None:
+        """Too short a queue leaves the engine waiting. Too long a one holds rows that another replica could run."""
+        if not self._queued:
+            if self._was_queue_full:  # The engine took all that it was offered.
+                self._queue_rows = max(self._queue_rows, min(2 * self._queue_rows, _MOST_QUEUE_ROWS))
+            self._was_queue_full, self._started_in_a_row = False, 0
+        elif self._is_tuned and self._started_in_a_row > 2 * self._queue_rows:
+            self._queue_rows, self._started_in_a_row = max(_LEAST_QUEUE_ROWS, self._queue_rows * 2 // 3), 0
 
     def _has(self, block: int) -> bool:
         return block in self._users or block in self._unused

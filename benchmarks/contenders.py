@@ -36,11 +36,15 @@ def ours(rows, *arguments, **settings):
     return stats["output_tokens"], stats["inference_runtime_seconds"], stats["model_load_seconds"]
 
 
-def bare_openvino(rows, checkpoint, **settings):
-    """One `generate` call on a pipeline built like the hosted one, longest output first. Tokenizing is not timed."""
+def hosted_model(checkpoint, **settings):
     with tempfile.TemporaryDirectory() as folder:
         repository = choose_deployment(checkpoint, Settings.of(**settings).server).prepare()(Path(folder))
-        model = msgspec.json.decode(next(repository.rglob("model.json")).read_bytes(), type=HostedModel)
+        return msgspec.json.decode(next(repository.rglob("model.json")).read_bytes(), type=HostedModel)
+
+
+def bare_openvino(rows, checkpoint, **settings):
+    """One `generate` call on a pipeline built like the hosted one, longest output first. Tokenizing is not timed."""
+    model = hosted_model(checkpoint, **settings)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(
             _generate, model, sorted(rows, key=lambda row: -row["sampling_params"]["max_tokens"])

@@ -76,7 +76,7 @@ class TritonPythonModel:
             words = [joined[start:end] for start, end in zip([0, *ends], ends, strict=False) if end > 0]
         options = inputs | {"top_k": inputs.get("runtime_top_k", 0), "top_p": inputs.get("runtime_top_p", 0)}
         options |= {"seed": inputs.get("seed", inputs.get("random_seed", 0))}
-        options |= {"min_tokens": inputs.get("min_tokens", inputs.get("min_length", 1))}
+        options |= {"min_tokens": inputs.get("min_tokens", inputs.get("min_length", 0))}
         excludes = inputs.get("exclude_input_in_output", self.parameters.get("exclude_input_in_output") == "true")
         unsent, logprobs = [] if inputs.get("streaming") or excludes else list(prompt), []
         for token, logprob, reason in self.generate(prompt, inputs["request_output_len"], options, words, is_over):
@@ -122,7 +122,7 @@ class TritonPythonModel:
             )
             counts = torch.bincount(history[0], minlength=logits.shape[1])  # The prompt's tokens count too.
             logits -= options.get("frequency_penalty", 0) * counts + options.get("presence_penalty", 0) * (counts > 0)
-            if made < options.get("min_tokens", 1) and "end_id" in options:
+            if made <= options.get("min_tokens", 0) and "end_id" in options:
                 logits[0, options["end_id"]] = -torch.inf
             if matcher:
                 logits[0, torch.tensor(list(matcher.compute_logit_bias()[: logits.shape[1]])) == 0] = -torch.inf

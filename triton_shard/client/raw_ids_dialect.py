@@ -74,8 +74,7 @@ class RawIdsDialect:
             seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
             builder.add(temperature=sampling.temperature, runtime_top_k=max(0, sampling.top_k), seed=seed)
             builder.add(runtime_top_p=sampling.top_p, random_seed=seed)
-        # It counts the end id among the least tokens.
-        least = sampling.min_tokens + 1 if sampling.min_tokens else None
+        least = sampling.min_tokens or None
         builder.add(min_tokens=least, min_length=least, return_log_probs=sampling.logprobs or None)
         builder.add(**_penalties(sampling))
         if sampling.is_constrained:

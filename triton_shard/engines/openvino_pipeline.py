@@ -28,14 +28,16 @@ class Pipeline:
     vocab_size: int
 
 
-def build_pipeline(model: HostedModel) -> Pipeline:
+def _arithmetic(model: HostedModel) -> str:
+    """int8 is how the weights are stored. The arithmetic and the cache stay as the default has them."""
+    return cpu_dtype() if model.identity.dtype == "int8" else str(model.identity.dtype)
+
+
+def pipeline_options(model: HostedModel) -> tuple[Any, dict[str, object]]:
     """An engine argument sets the `SchedulerConfig` field of its name, or else a property of OpenVINO's CPU plugin."""
     config = read_model_config(Path(model.weights))
-    # int8 is how the weights are stored. The arithmetic and the cache stay as the default has them.
-    dtype = cpu_dtype() if model.identity.dtype == "int8" else str(model.identity.dtype)
-    precision = _PRECISIONS[dtype]
-    longest = checked_lengths(model, config)
-    kv_tokens = cpu_kv_tokens(model, config, dtype)
+    precision = _PRECISIONS[_arithmetic(model)]
+    kv_tokens = cpu_kv_tokens(model, config, _arithmetic(model))
 
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
@@ -55,6 +57,14 @@ def build_pipeline(model: HostedModel) -> Pipeline:
             setattr(scheduler, name, msgspec.convert(value, type(getattr(scheduler, name)), strict=False))
         else:
             properties[name] = value
+    return scheduler, properties
+
+
+def build_pipeline(model: HostedModel) -> Pipeline:
+    config = read_model_config(Path(model.weights))
+    longest = checked_lengths(model, config)
+    scheduler, properties = pipeline_options(model)
+    kv_tokens = cpu_kv_tokens(model, config, _arithmetic(model))
     batcher = genai.ContinuousBatchingPipeline(model.weights, scheduler, "CPU", properties)
     # The first step finishes the loading: it repacks the weights and makes the cache.
     batcher.generate([openvino.Tensor(np.zeros((1, 2), np.int64))], [genai.GenerationConfig(max_new_tokens=1)])

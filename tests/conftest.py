@@ -17,6 +17,8 @@ hypothesis_settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(ENVIRONMENT_PREFIX)]:
     del os.environ[name]
+if not os.getenv("GPUS"):  # See test_behaviours.py.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def scripted_in(folder):

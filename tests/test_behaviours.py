@@ -1,11 +1,13 @@
 """One suite for every engine and dialect, on the default model in float32. transformers is the reference.
 
 Where a backend cannot do something, the test is that it is refused. `vllm` runs where vLLM is installed.
+With GPUS=N in the environment, `vllm` and `transformers` run on that many GPUs.
 """
 
 import asyncio
 import importlib.util
 import json
+import os
 import time
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -48,7 +50,9 @@ def settings_of(name, folder):
         tensorrt_llm.write_model(folder / "models", "any_name", tensorrt_llm.LLM_API, **stand_in)
     else:
         eager = ["enforce_eager=true"] * (name == "vllm")
-        return {"engine": name, "dtype": "float32", "kv_cache_tokens": 4096, "engine_arg": eager}
+        gpus = 0 if name == "openvino" else int(os.getenv("GPUS", "0"))
+        devices = {"gpus": gpus, "tp": max(1, gpus)}
+        return {"engine": name, "dtype": "float32", "kv_cache_tokens": 4096, "engine_arg": eager, **devices}
     return {"model": str(folder / "models"), "trust_remote_code": True, "tokenizer": str(checkpoint)}
 
 
@@ -57,7 +61,7 @@ def served(request, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp(f"{request.param} ")
     if name == "vllm" and not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is not installed")
-    with open_replica(Settings.of(gpus=0, **settings_of(name, folder))) as replica:
+    with open_replica(Settings.of(**{"gpus": 0} | settings_of(name, folder))) as replica:
         client = {"url": replica.server.url, "tokenizer": str(reference.default_folder()), "max_model_len": 1024}
         client |= {"triton_model": "outer"} if name == "old_raw_ids" else {}
         yield SimpleNamespace(name=name, client=client, replica=replica, trace=folder / "trace")

@@ -84,6 +84,6 @@ def test_streamed_pieces_add_up_to_the_row(backend, run_rows, case):
 def test_a_row_that_the_backend_refuses_fails_alone_with_its_words(backend, run_rows):
     pairs = asked("multibyte_cut_by_length"), asked("prompt_over_context")
     rows = [{"prompt": prompt, "sampling_params": settings} for prompt, settings in pairs]
-    good, bad = run_rows(*rows, max_restarts=0, concurrency=1, **backend)
+    good, bad = run_rows(*rows, max_restarts=0, concurrency=1, order="file", **backend)
     assert (good["error"], bad["error"]["code"]) == (None, "refused_by_server")
     assert "longer than the maximum model length of 256" in bad["error"]["message"]

@@ -8,6 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from triton_shard.driver.cache_view import CacheView
 from triton_shard.driver.sample import Sample
 from triton_shard.text.prefixes import BLOCK_TOKENS, blocks_of, shared_blocks
 
@@ -28,7 +29,6 @@ _LEARNING_RATE = 0.05
 @dataclass(slots=True)
 class _Flight:
     blocks: list[int]
-    known: int  # How many of them were cached or on their way when it was sent.
     fresh_tokens: int
     followers: list[Sample] = field(default_factory=list)
 
@@ -60,10 +60,7 @@ class Window:
         self._started_in_a_row = 0  # With more in the queue behind them.
         self._since_signal = 0.0
         self._first_queued: tuple[Sample, float] | None = None  # And since when.
-        # The engine's cache, as far as it can be told from here.
-        self._users: dict[int, int] = {}
-        self._unused: OrderedDict[int, None] = OrderedDict()
-        self._leaders: dict[int, Sample] = {}  # Of the blocks that are yet to be computed.
+        self._cache = CacheView(self._kv_tokens // BLOCK_TOKENS)
         self._most_output = 0  # Of all that are in flight or held.
         self._output_share = 1.0  # Of `max_tokens`, that samples have lately used.
 
@@ -88,24 +85,25 @@ class Window:
                 break
             sample = source[0]
             blocks = blocks_of(sample.key)
-            known = next((at for at, block in enumerate(blocks) if not self._has(block)), len(blocks))
-            if leader := self._leader_to_await(sample, blocks, known):
-                self._queued[leader].followers.append(source.popleft())
+            computed, known = self._cache.look_up(blocks)
+            on_their_way = min(known * BLOCK_TOKENS, len(sample.request.prompt.ids)) - computed * BLOCK_TOKENS
+            if self._holds_followers and on_their_way >= _WORTH_WAITING_TOKENS:
+                self._queued[self._cache.leader_of(blocks[known - 1])].followers.append(source.popleft())
                 self._held += 1
                 self._most_output += sample.request.sampling.max_tokens
             elif self._is_queue_full():
                 self._was_queue_full = len(self._queued) >= self._queue_rows
                 break
-            elif source is self._ready and self._would_evict(sample, len(blocks) - known):
+            elif source is self._ready and self._would_evict(sample, known, len(blocks) - known):
                 break
             else:
                 sending.append(source.popleft())
-                self._note_sent(sample, blocks, known)
+                self._note_sent(sample, blocks, computed, known)
         return [(sample, self._needs_signal(self.in_flight[sample])) for sample in sending]
 
     def force(self, sample: Sample) -> None:
         """For one that is sent whatever the window holds."""
-        self._note_sent(sample, [], 0)
+        self._note_sent(sample, [], 0, 0)
 
     def started(self, sample: Sample) -> None:
         released: list[Sample] = []
@@ -113,9 +111,7 @@ class Window:
             earlier, flight = self._queued.popitem(last=False)
             self._queued_tokens -= flight.fresh_tokens
             self._started_in_a_row += 1
-            for block in flight.blocks[flight.known :]:
-                if self._leaders.get(block) is earlier:
-                    del self._leaders[block]
+            self._cache.note_computed(earlier, flight.blocks)
             released += flight.followers
         self._held -= len(released)
         self._most_output -= sum(each.request.sampling.max_tokens for each in released)
@@ -131,14 +127,7 @@ class Window:
         self._most_output -= max_tokens
         if output_tokens is not None:
             self._output_share += (output_tokens / max_tokens - self._output_share) * _LEARNING_RATE
-        users, unused = self._users, self._unused
-        for block in reversed(self.in_flight.pop(sample).blocks):
-            users[block] -= 1
-            if not users[block]:
-                del users[block]
-                unused[block] = None
-        for _ in range(min(len(unused), len(unused) + len(users) - self._kv_tokens // BLOCK_TOKENS)):
-            unused.popitem(last=False)
+        self._cache.release(self.in_flight.pop(sample).blocks)
 
     def lose_patience(self, now: float) -> None:
         """Takes the first in the queue to have started, if for too long nothing else has kept the engine busy."""
@@ -162,50 +151,28 @@ class Window:
         elif self._is_tuned and self._started_in_a_row > 2 * self._queue_rows:
             self._queue_rows, self._started_in_a_row = max(_LEAST_QUEUE_ROWS, self._queue_rows * 2 // 3), 0
 
-    def _has(self, block: int) -> bool:
-        return block in self._users or block in self._unused
-
     def _is_queue_full(self) -> bool:
         return len(self._queued) >= self._queue_rows or self._queued_tokens >= self._queue_tokens
 
-    def _computed(self, blocks: list[int], known: int) -> int:
-        while known and blocks[known - 1] in self._leaders:
-            known -= 1
-        return known
-
-    def _leader_to_await(self, sample: Sample, blocks: list[int], known: int) -> Sample | None:
-        if not self._holds_followers:
-            return None
-        to_come = (
-            min(known * BLOCK_TOKENS, len(sample.request.prompt.ids)) - self._computed(blocks, known) * BLOCK_TOKENS
-        )
-        return self._leaders[blocks[known - 1]] if to_come >= _WORTH_WAITING_TOKENS else None
-
-    def _would_evict(self, sample: Sample, fresh_blocks: int) -> bool:
+    def _would_evict(self, sample: Sample, known: int, fresh_blocks: int) -> bool:
         """A prefix that is computed while the cache is full may be gone again before its followers get their turn."""
         if not (self._holds_followers and self._queued):
             return False
-        known = len(sample.key) // 4 - fresh_blocks
         leads = len(self._ready) > 1 and shared_blocks(sample.key, self._ready[1].key) > known
         # At any moment, the average sample has made half of its output.
         outputs = (self._most_output + sample.request.sampling.max_tokens) * self._output_share / 2
-        prompts = (len(self._users) + fresh_blocks + self._held) * BLOCK_TOKENS
+        prompts = (self._cache.blocks_in_use + fresh_blocks + self._held) * BLOCK_TOKENS
         return bool(leads or self._held) and prompts + outputs > self._kv_tokens
 
-    def _note_sent(self, sample: Sample, blocks: list[int], known: int) -> None:
+    def _note_sent(self, sample: Sample, blocks: list[int], computed: int, known: int) -> None:
         length = len(sample.request.prompt.ids)
-        reused = min(self._computed(blocks, known) * BLOCK_TOKENS, length - 1)  # The last token is always computed.
+        reused = min(computed * BLOCK_TOKENS, length - 1)  # The last token is always computed.
         self.prompt_tokens += length
         self.reused_tokens += reused
-        self.in_flight[sample] = self._queued[sample] = _Flight(blocks, known, length - reused)
+        self.in_flight[sample] = self._queued[sample] = _Flight(blocks, length - reused)
         self._queued_tokens += length - reused
         self._most_output += sample.request.sampling.max_tokens
-        users = self._users
-        for block in blocks:
-            users[block] = users.get(block, 0) + 1
-        for block in blocks[:known]:
-            self._unused.pop(block, None)
-        self._leaders.update(dict.fromkeys(blocks[known:], sample))
+        self._cache.add(sample, blocks, known)
 
     def _needs_signal(self, flight: _Flight) -> bool:
         self._since_signal += max(1 / self._queue_rows, flight.fresh_tokens / self._queue_tokens)

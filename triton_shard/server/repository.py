@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
@@ -26,11 +27,25 @@ ENGINE = "repository"
 _CODE = (".py", ".pyc", ".so")
 
 
+class _Arguments(msgspec.Struct):
+    """Those of vLLM's, and of TensorRT-LLM's LLM API, that matter to a launch."""
+
+    model: str | None = None
+    tokenizer: str | None = None
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    max_model_len: int | str | None = None  # vLLM also takes the likes of "8k".
+    max_seq_len: int | None = None
+    trust_remote_code: bool = False
+    worker_cls: Any = None
+    logits_processors: Any = None
+
+
 @dataclass(frozen=True)
 class _Model:
     folder: Path
     config: Any
-    arguments: dict[str, Any]  # Of vLLM, or of TensorRT-LLM's LLM API.
+    arguments: _Arguments
 
     def parameter(self, name: str) -> str | None:
         value = self.config.parameters[name].string_value if name in self.config.parameters else ""
@@ -48,7 +63,7 @@ def deploy(checkpoint: Checkpoint, settings: ServerSettings) -> Deployment:
     ranks = max((engine.world_size for engine in engines.values()), default=1)
     # The other backends start their own workers, from one rank.
     sizes = ("tensor_parallel_size", "pipeline_parallel_size")
-    width = max(ranks, *(math.prod(int(model.arguments.get(name) or 1) for name in sizes) for model in models))
+    width = max(ranks, *(math.prod(getattr(model.arguments, name) or 1 for name in sizes) for model in models))
     if settings.tp not in (None, width):
         raise UsageError(f"--tp {settings.tp} is not what {checkpoint.source} is set up for: use {width}")
     gpus = allotted_gpus(settings)
@@ -57,7 +72,7 @@ def deploy(checkpoint: Checkpoint, settings: ServerSettings) -> Deployment:
         for model in models
     )
     lengths = [engine.max_model_len for engine in engines.values()]
-    lengths += [model.arguments.get(name) for model in models for name in ("max_model_len", "max_seq_len")]
+    lengths += [getattr(model.arguments, name) for model in models for name in ("max_model_len", "max_seq_len")]
     return Deployment(
         ModelIdentity(checkpoint.source, checkpoint.revision, ENGINE),
         frozenset(model.config.backend for model in models if model.config.backend),
@@ -86,10 +101,12 @@ def _read_model(folder: Path) -> _Model:
         versions = sorted((each for each in folder.iterdir() if each.name.isdecimal()), key=lambda each: int(each.name))
         arguments = read_json(versions[-1] / "model.json") if versions else {}
         if versions and (path := versions[-1] / "model.yaml").is_file():
-            arguments = dict(yaml.safe_load(path.read_bytes()) or {})
-    except (text_format.ParseError, yaml.YAMLError, ValueError, TypeError) as error:
+            arguments = yaml.safe_load(path.read_bytes()) or {}
+        elif versions:
+            path = versions[-1] / "model.json"
+        return _Model(folder, config, msgspec.convert(arguments, _Arguments, strict=False))
+    except (text_format.ParseError, yaml.YAMLError, msgspec.ValidationError, ValueError) as error:
         raise UsageError(f"{path} cannot be read: {error}") from error
-    return _Model(folder, config, arguments)
 
 
 def _built_engine(model: _Model) -> tensorrt_llm.BuiltEngine:
@@ -105,13 +122,13 @@ def _own_code(root: Path, models: list[_Model]) -> str | None:
         if model.config.backend == "python" or model.config.runtime or model.parameter("EXECUTION_ENV_PATH"):
             found.append(f"the model {model.folder.name}")
         found += [
-            name for name in ("trust_remote_code", "worker_cls", "logits_processors") if model.arguments.get(name)
+            name for name in ("trust_remote_code", "worker_cls", "logits_processors") if getattr(model.arguments, name)
         ]
     return found[0] if found else None
 
 
 def _tokenizer(root: Path, models: list[_Model]) -> str | None:
-    named = [model.arguments.get(name) for name in ("tokenizer", "model") for model in models]
+    named = [getattr(model.arguments, name) for name in ("tokenizer", "model") for model in models]
     folders = [model.parameter(name) for name in ("tokenizer_dir", "gpt_model_path") for model in models]
     named += [folder for folder in folders if folder and Path(folder, "tokenizer.json").is_file()]
     named += [file.parent for file in sorted(root.rglob("tokenizer.json"))]

@@ -40,9 +40,9 @@ class BuiltEngine:
                 world_size = build["tensor_parallel"] * build.get("pipeline_parallel", 1)
             in_and_out = (build.get("max_input_len") or 0) + (build.get("max_output_len") or 0)
             plugins: dict[str, Any] = build.get("plugin_config") or config.get("plugin_config") or {}
-            length = build.get("max_seq_len") or in_and_out or None
+            length = int(build.get("max_seq_len") or in_and_out) or None
             return cls(int(world_size), length, bool(plugins.get("use_paged_context_fmha")))
-        except (KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise UsageError(f"{folder / 'config.json'} is not that of a TensorRT-LLM engine: {error!r}") from error
 
 

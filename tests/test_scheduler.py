@@ -4,6 +4,7 @@ import json
 from itertools import groupby
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -115,7 +116,7 @@ def test_followers_wait_for_their_leader_at_each_depth_while_other_rows_go():
 
 
 def test_followers_are_let_go_when_nothing_else_keeps_the_engine_busy():
-    window, rows = Window(None, None, holds_followers=True, hears_of_starts=False), [sample((1, 1)), sample((1, 2))]
+    window, rows = Window(None, None, holds_followers=True, start_news="never"), [sample((1, 1)), sample((1, 2))]
     take = offering(rows)
     for now, expected in [(0, rows[:1]), (0.1, []), (0.2, []), (5, rows[1:])]:
         window.lose_patience(now)
@@ -133,6 +134,16 @@ def test_groups_are_begun_only_as_the_cache_has_room_for_them():
         for each in batch if len(begun) <= 7 else ():
             window.started(each)
     assert 6 <= len(begun) <= 8  # The cache holds six.
+
+
+@pytest.mark.parametrize(("concurrency", "most_streamed"), [(None, 32), (4, 2)])
+def test_few_rows_are_streamed_only_to_hear_of_their_start(concurrency, most_streamed):
+    window = Window(None, concurrency, holds_followers=True, start_news="by streaming")
+    take, streamed = offering(sample((number,)) for number in range(2000)), 0
+    while (sending := window.fill(take)) or window:
+        streamed += sum(signal for _, signal in sending)
+        window.ended(next(iter(window.in_flight)), 5)
+    assert streamed <= most_streamed
 
 
 def test_concurrency_follows_the_engine():

@@ -14,7 +14,7 @@ from triton_shard.client.channel import Endpoint
 from triton_shard.client.dialect import Dialect
 from triton_shard.client.llm_api_dialect import LlmApiDialect
 from triton_shard.client.raw_ids_dialect import RawIdsDialect
-from triton_shard.client.streams import BatchStream, RequestStream, Stream, grpc_errors
+from triton_shard.client.streams import BatchStream, RequestStream, StartNews, Stream, grpc_errors
 from triton_shard.client.tensors import Reply, RequestBuilder, Signature
 from triton_shard.client.vllm_dialect import VllmDialect
 from triton_shard.errors import ServerError, UsageError
@@ -47,6 +47,9 @@ class Connection:
             served.tokenizer, None if served.max_model_len == sys.maxsize else served.max_model_len
         )
         self.can_stream = signature.is_decoupled
+        self.start_news: StartNews = (
+            "free" if signature.has("batch") else "by streaming" if self.can_stream else "never"
+        )
         self.reports_progress = signature.has("report_progress")
         self.dialect = next(each for each in _DIALECTS if each.matches(signature))(signature, self.tokenizer)
         self.signature = signature

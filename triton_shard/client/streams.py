@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import grpc
 import msgspec
@@ -19,6 +19,8 @@ from triton_shard.messages import BatchReply, Output, Request
 from triton_shard.settings import Sampling
 
 Tag = TypeVar("Tag")
+# What it takes to hear that a sample has started: nothing, a message for each of its tokens; or there is no way.
+StartNews = Literal["free", "by streaming", "never"]
 
 _decode_batch_reply = msgspec.json.Decoder(BatchReply).decode
 _BATCH_TOKENS = 2**17  # Triton passes a request through shared memory, of which a container may have 64 MB.

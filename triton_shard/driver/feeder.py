@@ -51,7 +51,7 @@ class Feeder:
             connection.served.kv_cache_tokens,
             job.concurrency,
             holds_followers=job.order == "prefix",
-            hears_of_starts=connection.can_stream,
+            start_news=connection.start_news,
         )
         self._pipeline.takers.append(self)
         try:

@@ -8,6 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from triton_shard.client.streams import StartNews
 from triton_shard.driver.cache_view import CacheView
 from triton_shard.driver.sample import Sample
 from triton_shard.text.prefixes import BLOCK_TOKENS, blocks_of, shared_blocks
@@ -34,10 +35,10 @@ class _Flight:
 
 
 class Window:
-    """`hears_of_starts` is false for a server that answers only at the end. `holds_followers` is prefix order."""
+    """`holds_followers` is prefix order."""
 
     def __init__(
-        self, kv_tokens: int | None, concurrency: int | None, *, holds_followers: bool, hears_of_starts: bool = True
+        self, kv_tokens: int | None, concurrency: int | None, *, holds_followers: bool, start_news: StartNews = "free"
     ) -> None:
         self.in_flight: dict[Sample, _Flight] = {}
         self.prompt_tokens = self.reused_tokens = 0
@@ -45,11 +46,13 @@ class Window:
         self._kv_tokens = kv_tokens or _UNKNOWN_KV_TOKENS
         self._most_in_flight = concurrency or MOST_IN_FLIGHT
         self._holds_followers = holds_followers
-        self._hears_of_starts = hears_of_starts
-        self._is_tuned = hears_of_starts and not concurrency
-        self._queue_rows = self._first_queue_rows = concurrency or FIRST_QUEUE_ROWS * (1 if hears_of_starts else 4)
+        self._hears_of_starts = start_news != "never"
+        self._is_fixed = bool(concurrency)
+        # Where news has a cost, a long queue needs less of it.
+        self._may_shrink = start_news == "free" and not concurrency
+        self._queue_rows = self._first_queue_rows = concurrency or FIRST_QUEUE_ROWS * (1 if start_news == "free" else 4)
         self._queue_tokens = max(_LEAST_QUEUE_TOKENS, self._kv_tokens * _QUEUE_SHARE_OF_KV)
-        if (concurrency and not holds_followers) or not hears_of_starts:
+        if (concurrency and not holds_followers) or start_news == "never":
             self._queue_tokens = float("inf")
         self._ready: deque[Sample] = deque()
         self._released: deque[Sample] = deque()  # Followers whose leader has started.
@@ -148,7 +151,7 @@ class Window:
             if self._was_queue_full:  # The engine took all that it was offered.
                 self._queue_rows = max(self._queue_rows, min(2 * self._queue_rows, _MOST_QUEUE_ROWS))
             self._was_queue_full, self._started_in_a_row = False, 0
-        elif self._is_tuned and self._started_in_a_row > 2 * self._queue_rows:
+        elif self._may_shrink and self._started_in_a_row > 2 * self._queue_rows:
             self._queue_rows, self._started_in_a_row = max(_LEAST_QUEUE_ROWS, self._queue_rows * 2 // 3), 0
 
     def _is_queue_full(self) -> bool:
@@ -175,7 +178,9 @@ class Window:
         self._cache.add(sample, blocks, known)
 
     def _needs_signal(self, flight: _Flight) -> bool:
-        self._since_signal += max(1 / self._queue_rows, flight.fresh_tokens / self._queue_tokens)
+        self._since_signal += max(
+            0 if self._is_fixed else 1 / self._queue_rows, flight.fresh_tokens / self._queue_tokens
+        )
         if flight.followers or self._since_signal >= 1 / _SIGNALS_PER_QUEUE:
             self._since_signal = 0
         return not self._since_signal

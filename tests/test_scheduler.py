@@ -136,9 +136,9 @@ def test_groups_are_begun_only_as_the_cache_has_room_for_them():
     assert 6 <= len(begun) <= 8  # The cache holds six.
 
 
-@pytest.mark.parametrize(("concurrency", "most_streamed"), [(None, 32), (4, 2)])
+@pytest.mark.parametrize(("concurrency", "most_streamed"), [(None, 32), (4, 0)])
 def test_few_rows_are_streamed_only_to_hear_of_their_start(concurrency, most_streamed):
-    window = Window(None, concurrency, holds_followers=True, start_news="by streaming")
+    window = Window(None, concurrency, holds_followers=not concurrency, start_news="by streaming")
     take, streamed = offering(sample((number,)) for number in range(2000)), 0
     while (sending := window.fill(take)) or window:
         streamed += sum(signal for _, signal in sending)

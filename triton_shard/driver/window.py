@@ -181,6 +181,6 @@ class Window:
         self._since_signal += max(
             0 if self._is_fixed else 1 / self._queue_rows, flight.fresh_tokens / self._queue_tokens
         )
-        if flight.followers or self._since_signal >= 1 / _SIGNALS_PER_QUEUE:
+        if is_due := bool(flight.followers) or self._since_signal >= 1 / _SIGNALS_PER_QUEUE:
             self._since_signal = 0
-        return not self._since_signal
+        return is_due

@@ -45,8 +45,8 @@ class KvForecast:
         tenants = [*self._tenants.values(), newcomer]
         if len(tenants) == 1:
             return True
-        size, users = self._block_tokens, self._users
-        shared = len(users) + sum(block not in users for block in newcomer.blocks)
+        size = self._block_tokens
+        shared = len(self._users) + len(self.unshared_blocks(newcomer))
         tails = np.array([each.prompt_tokens % size + each.generated for each in tenants])
         most = np.array([each.max_tokens for each in tenants])
         made = np.array([each.generated for each in tenants])

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from triton_shard.errors import TritonShardError
+from triton_shard.server import tensorrt_llm
 from triton_shard.server.choice import check_engine_name, choose_deployment
 from triton_shard.server.gpus import visible_gpus
-from triton_shard.server.hosted import ENGINE_CLASSES, INSTALL_VLLM, choose_dtype, choose_engine, missing_for
+from triton_shard.server.hosted import ENGINE_CLASSES, FALLBACK_ADVICE, choose_dtype, choose_engine, missing_for
 from triton_shard.server.launch import SHARED_MEMORY
-from triton_shard.server.runtime import child_environment, find_runtime
+from triton_shard.server.runtime import child_environment, find_runtime, image_with
 from triton_shard.settings import ServerSettings
 from triton_shard.weights.cache import WeightsCache
 from triton_shard.weights.meter import format_bytes
@@ -59,10 +60,8 @@ def _runtime(settings: ServerSettings) -> Iterator[Finding]:
         yield Finding("Triton", "fault", f"{runtime.tritonserver} does not start: {usage:.300}\n{advice}")
     backends = runtime.backends()
     yield Finding("Backends", "ok" if "python" in backends else "note", ", ".join(backends) or "none beside the binary")
-    if "tensorrtllm" not in backends:
-        yield Finding(
-            "", "note", "A TensorRT-LLM engine needs NVIDIA's image tritonserver:<version>-trtllm-python-py3."
-        )
+    if tensorrt_llm.BACKEND not in backends:
+        yield Finding("", "note", f"A TensorRT-LLM engine needs NVIDIA's image {image_with(tensorrt_llm.BACKEND)}.")
     version = _run([str(runtime.mpirun), "--version"], child_environment()).partition("\n")[0]
     if "Open MPI" in version or "OpenRTE" in version:
         yield Finding("MPI", "ok", f"{version}, at {runtime.mpirun}")
@@ -112,7 +111,7 @@ def _choice(settings: ServerSettings) -> Iterator[Finding]:
     devices = f"{len(gpus)} GPUs" if gpus else "the CPU"
     yield Finding("Choice", "ok", f"the {engine} engine, in {choose_dtype(settings, engine, gpus)}, on {devices}")
     if gpus and engine == "transformers":
-        yield Finding("", "note", f"vLLM is much faster on a GPU: {INSTALL_VLLM}.")
+        yield Finding("", "note", FALLBACK_ADVICE)
 
 
 def _run(command: list[str], environment: dict[str, str]) -> str:

@@ -31,6 +31,7 @@ ENGINE_CLASSES = {
 }
 _TRANSFORMERS_RELEASE = "5.15"  # The engine drives parts of its batcher that change between releases.
 INSTALL_VLLM = "`pip install '.[vllm]'` in the project's folder, or use NVIDIA's tritonserver image for vLLM"
+FALLBACK_ADVICE = f"vLLM is much faster on a GPU: {INSTALL_VLLM}."
 
 
 def choose_engine(settings: ServerSettings) -> tuple[str, list[Gpu]]:
@@ -128,7 +129,7 @@ def deploy(checkpoint: Checkpoint, settings: ServerSettings) -> Deployment:
         ranks=1 if engine == "vllm" else tp,  # vLLM starts workers of its own.
         prepare=prepare,
         model_name=MODEL_NAME,
-        note=f"vLLM is much faster on a GPU: {INSTALL_VLLM}." * is_fallback,
+        note=FALLBACK_ADVICE * is_fallback,
     )
 
 

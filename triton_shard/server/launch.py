@@ -88,8 +88,9 @@ class Server:
             if unwanted and unwanted.is_set():
                 raise ServerError("the server is no longer wanted")
             self.check()
-            self._check_loading_stubs(zombies)
-            confined = confined or self._confine(self._process.descendants()[:1])  # mpirun
+            processes = self._process.descendants()
+            self._check_loading_stubs(processes, zombies)
+            confined = confined or self._confine(processes[:1])  # mpirun
 
         if not wait_until_ready(self.http_url, self.id, self._model_name, timeout, while_loading):
             raise ServerError(
@@ -104,9 +105,9 @@ class Server:
                     self._confine([process])
         self._is_ready = True
 
-    def _check_loading_stubs(self, zombies: dict[psutil.Process, float]) -> None:
+    def _check_loading_stubs(self, processes: list[psutil.Process], zombies: dict[psutil.Process, float]) -> None:
         """Triton may wait for ever on a stub that has died while loading. One that ends in order is soon collected."""
-        for process in self._process.descendants():
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 is_dead = process.status() == psutil.STATUS_ZOMBIE and process.name().startswith(_STUB)
                 if is_dead and time.monotonic() - zombies.setdefault(process, time.monotonic()) > _ZOMBIE_SECONDS:

@@ -29,10 +29,9 @@ class Runtime:
 
     def check_backends(self, needed: Iterable[str]) -> None:
         # A binary with no backends beside it keeps them elsewhere, and will itself say what it lacks.
-        for backend in sorted(set(needed) - set(present)) if (present := self.backends()) else ():
-            image = f"tritonserver:<version>-{_IMAGE_OF_BACKEND.get(backend, 'py3')}"
+        if (present := self.backends()) and (missing := sorted(set(needed) - set(present))):
             raise UsageError(
-                f"{self.tritonserver} has no {backend} backend. NVIDIA's image {image} has it: "
+                f"{self.tritonserver} has no {missing[0]} backend. NVIDIA's image {image_with(missing[0])} has it: "
                 "the project's Dockerfile builds on that."
             )
 
@@ -62,6 +61,10 @@ class Runtime:
             folders = (Path(sysconfig.get_config_var("LIBDIR")), Path(sys.base_prefix, "lib"))
             _prepend(environment, "LD_LIBRARY_PATH", wheel_libraries, *(f for f in folders if (f / libpython).exists()))
         return environment
+
+
+def image_with(backend: str) -> str:
+    return f"tritonserver:<version>-{_IMAGE_OF_BACKEND.get(backend, 'py3')}"
 
 
 def find_runtime(tritonserver: str | None) -> Runtime:

@@ -6,6 +6,7 @@ Needs nginx, aria2c, curl, zstd, openssl and GNU time, and about 25 GB in the te
 import argparse
 import getpass
 import os
+import random
 import shutil
 import socket
 import statistics
@@ -92,7 +93,7 @@ def measure(tool, url, root, expected=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--quick", action="store_true", help="leave out the 10 GB archive and throttled curl")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -102,8 +103,8 @@ def main():
             for archive, server in CASES:
                 runs = {tool: [] for tool in TOOLS}
                 for number in range(options.rounds):
-                    tools = list(TOOLS)
-                    for tool in tools[number % 3 :] + tools[: number % 3]:
+                    # What a write costs depends on the pages that the tool before has freed.
+                    for tool in random.Random(number).sample(list(TOOLS), len(TOOLS)):
                         # One throttled stream takes most of a minute, and always the same.
                         if not (tool == "curl | tar" and "MB/s" in server and (number or options.quick)):
                             expected = None if number else archive.partition(".")[0]

@@ -39,6 +39,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with server.lock:
             start = int(span[1]) if span else None
             request = SimpleNamespace(path=self.path, headers=self.headers, start=start, number=len(server.requests))
+            request.port = self.client_address[1]
             request.repeat = any(earlier.start == start for earlier in server.requests)
             server.requests.append(request)
             body, headers = server.body, {"ETag": server.etag}

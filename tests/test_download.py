@@ -47,6 +47,11 @@ def test_chunks_are_fetched_at_once_and_each_only_once(files):
     assert sorted(request.start for request in files.requests) == list(range(0, len(MODEL_TAR), CHUNK))
 
 
+def test_one_connection_carries_many_chunks(files):
+    assert download(files.url, concurrency=1) == MODEL_TAR
+    assert len(files.requests) == CHUNKS and len({request.port for request in files.requests[1:]}) == 1
+
+
 def test_connections_grow_while_the_reader_waits_up_to_the_limit(files):
     release = threading.Event()
     files.fault = lambda request, reply: request.number and release.wait(30)

@@ -15,6 +15,8 @@ from functools import partial
 import httpx
 import tenacity
 
+from triton_shard.weights.bulk_reads import Body
+from triton_shard.weights.chunks import file_chunks
 from triton_shard.weights.http import Clients, Fault, Refused, RemoteFile
 from triton_shard.weights.meter import Meter
 from triton_shard.weights.options import DownloadOptions
@@ -195,17 +197,18 @@ class Download:
                     while filled < len(span):  # A server may send less of a range than was asked for.
                         self._check_running()
                         current, response, before = response or self._file.open(span[filled:]), None, filled
-                        with closing(current):
+                        with closing(current), self._file.faults():
                             if current.status_code != 206:
                                 raise _RangeIgnored
-                            for piece in self._body(current):
-                                if filled + len(piece) > len(span):
-                                    raise _RangeIgnored
-                                buffer[filled : filled + len(piece)] = piece
-                                filled += len(piece)
-                                self._downloader.meter.advance(len(piece))
+                            body = Body(current)
+                            while filled < len(span) and (size := body.readinto(buffer[filled : len(span)])):
+                                self._check_running()
+                                filled += size
+                                self._downloader.meter.advance(size)
                                 if may_replace and self._is_trickling(started):
                                     raise Fault("the connection slowed to a trickle")
+                            if body.readinto(memoryview(bytearray(1))):
+                                raise _RangeIgnored
                         if filled == before:
                             raise Fault("the server sent an empty range")
                     self._last_chunk_seconds = time.monotonic() - started
@@ -248,9 +251,9 @@ class Download:
 
     def _body(self, response: httpx.Response) -> Iterator[memoryview]:
         with self._file.faults():
-            for piece in response.iter_raw():
+            for piece in file_chunks(Body(response)):
                 self._check_running()
-                yield memoryview(piece)
+                yield piece
 
     def _attempts(self) -> tenacity.Retrying:
         return attempts(self._file, self._options, self._sleep)

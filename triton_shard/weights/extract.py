@@ -19,6 +19,8 @@ _MAX_DEPTH = 100
 _MAX_PATH = 4096
 _MAX_LINK_HOPS = 40
 _LARGE_FILE_BYTES = 8 * 2**20
+# A longer write takes huge pages, which a virtual machine has often handed back to its host and must fault in again.
+_WRITE_BYTES = 256 * 1024
 
 
 class _Refused(Exception):
@@ -120,7 +122,7 @@ class _Tree:
         try:
             for view in content:
                 while view:
-                    view = view[os.write(descriptor, view) :]
+                    view = view[os.write(descriptor, view[:_WRITE_BYTES]) :]
         finally:
             os.close(descriptor)
         if is_large:  # The disk catches up while the next files arrive.

@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from http.cookiejar import CookieJar
 
+import certifi
 import httpx
 
 from triton_shard.errors import UsageError, WeightsError
-from triton_shard.weights.bulk_reads import read_in_bulk
 from triton_shard.weights.options import DownloadOptions
 from triton_shard.weights.urls import shown, without_queries
 
@@ -52,11 +52,17 @@ class Clients:
 
     def __init__(self, options: DownloadOptions) -> None:
         self._timeout = httpx.Timeout(options.stall_timeout, connect=options.connect_timeout)
-        self._tls = _tls_context()
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # It trusts nobody until the first https URL.
+        self._trusting = threading.Lock()
+        self._trusts = False
         self._cookies = CookieJar()
         self._clients: dict[threading.Thread, httpx.Client] = {}
 
     def get(self, url: httpx.URL, headers: httpx.Headers) -> httpx.Response:
+        with self._trusting:  # Reading the certificates takes as long as 100 MB on a fast link.
+            if url.scheme == "https" and not self._trusts:
+                _trust_authorities(self._tls)
+                self._trusts = True
         if not (client := self._clients.get(threading.current_thread())):
             client = httpx.Client(verify=self._tls, timeout=self._timeout, cookies=self._cookies)
             self._clients[threading.current_thread()] = client
@@ -99,7 +105,6 @@ class RemoteFile:
         except BaseException:
             response.close()
             raise
-        read_in_bulk(response)
         return response
 
     @contextmanager
@@ -169,15 +174,16 @@ def _retry_after(response: httpx.Response) -> float:
     return 0
 
 
-def _tls_context() -> ssl.SSLContext:
-    """httpx reads SSL_CERT_FILE and SSL_CERT_DIR. Hosts set up for requests or curl name their authority elsewhere."""
-    bundles = {os.getenv("REQUESTS_CA_BUNDLE"), os.getenv("CURL_CA_BUNDLE")} - {os.getenv("SSL_CERT_FILE")}
+def _trust_authorities(context: ssl.SSLContext) -> None:
+    """Hosts that are set up for requests or curl name their authority in variables of their own."""
     try:
-        context = httpx.create_ssl_context()
+        if os.getenv("SSL_CERT_FILE") or os.getenv("SSL_CERT_DIR"):
+            context.load_verify_locations(os.getenv("SSL_CERT_FILE") or None, os.getenv("SSL_CERT_DIR") or None)
+        else:
+            context.load_verify_locations(certifi.where())
+            context.load_default_certs()
+        bundles = {os.getenv("REQUESTS_CA_BUNDLE"), os.getenv("CURL_CA_BUNDLE")} - {os.getenv("SSL_CERT_FILE")}
         for bundle in filter(None, bundles):
             context.load_verify_locations(bundle)
     except OSError as error:
         raise UsageError(f"SSL_CERT_FILE, REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE cannot be read: {error}") from error
-    if not os.getenv("SSL_CERT_FILE") and not os.getenv("SSL_CERT_DIR"):
-        context.load_default_certs()
-    return context

@@ -31,7 +31,7 @@ class Body:
         is_tunnelled = isinstance(stream.get_extra_info("ssl_object"), ssl.SSLObject)
         has_length = "Content-Length" in headers and "Transfer-Encoding" not in headers
         self._parser: Any = _parser(response) if has_length and not is_tunnelled else None
-        self._countdown = self._parser and self._parser._reader
+        self._countdown: Any = self._parser and self._parser._reader
 
     def readinto(self, buffer: memoryview) -> int:
         """0 at the body's end. Only once that is seen is the connection used again."""

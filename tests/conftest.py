@@ -8,9 +8,10 @@ from tests import scripted_engine, tiny_model
 from tests.archives import MODEL_TAR
 from tests.file_server import serving
 from tests.support import events, read_lines, write_rows
+from triton_shard.config import ENVIRONMENT_PREFIX
 from triton_shard.driver.fleet import open_replica
 from triton_shard.driver.job import run_job
-from triton_shard.settings import ENVIRONMENT_PREFIX, Settings
+from triton_shard.settings import Settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 hypothesis_settings.load_profile("seeded")

@@ -2,8 +2,9 @@ import msgspec
 import pytest
 
 from tests.support import ROOT
+from triton_shard.config import load_settings
 from triton_shard.errors import UsageError
-from triton_shard.settings import Sampling, Settings
+from triton_shard.settings import Sampling
 
 
 def test_flags_win_over_the_environment_which_wins_over_the_file(tmp_path, monkeypatch):
@@ -13,7 +14,7 @@ def test_flags_win_over_the_environment_which_wins_over_the_file(tmp_path, monke
     monkeypatch.setenv("TRITON_SHARD_TEMPERATURE", "2")
     monkeypatch.setenv("TRITON_SHARD_IGNORE_EOS", "true")
     expected = Sampling(max_tokens=1, top_k=2, temperature=3, stop=("a", "b"), ignore_eos=True)
-    assert Settings.load(config, temperature=3).sampling == expected
+    assert load_settings(config, temperature=3).sampling == expected
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def test_a_wrong_setting_is_named(tmp_path, content, cause):
     config = tmp_path / "job.toml"
     config.write_text(content)
     with pytest.raises(UsageError, match=cause):
-        Settings.load(config)
+        load_settings(config)
 
 
 def test_the_client_requirements_are_the_projects_own():

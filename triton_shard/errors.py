@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from enum import Enum
 
+EXIT_NOT_FINISHED = 1
+EXIT_USAGE = 2
+EXIT_ROWS_FAILED = 3
+
 _NAMED = 10
 
 
@@ -24,6 +28,14 @@ class DiskFullError(TritonShardError):
 
 class NotFinishedError(TritonShardError):
     """Some rows of the job have no result yet."""
+
+
+class HeldByOthersError(NotFinishedError):
+    """All that is left of the job is in other workers' hands."""
+
+
+class ClusterError(TritonShardError):
+    """Slurm refused a request, or did not answer."""
 
 
 class ShardError(TritonShardError):
@@ -70,6 +82,10 @@ class RowError(TritonShardError):
             return cls(ErrorCode(code), message)
         except ValueError:
             return None
+
+
+def exit_status_for(error: BaseException) -> int:
+    return EXIT_USAGE if isinstance(error, UsageError | RowError) else EXIT_NOT_FINISHED
 
 
 def some_of(names: Sequence[str]) -> str:

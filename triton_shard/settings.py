@@ -3,11 +3,9 @@
 import codecs
 import difflib
 import json
-import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -17,7 +15,6 @@ from triton_shard.errors import ErrorCode, RowError, UsageError
 from triton_shard.text.constraints import check_schema
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ENVIRONMENT_PREFIX = "TRITON_SHARD_"
 MOST_SAMPLES = 4096
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -214,7 +211,7 @@ class Sampling(Group, frozen=True):
             given = {"choice": (), "json_schema": None} | given
         try:
             if isinstance(given.get("json_schema"), str):  # As a table holds it.
-                given["json_schema"] = _parse_schema(given["json_schema"], "json_schema")
+                given["json_schema"] = parse_schema(given["json_schema"], "json_schema")
             return _convert(Sampling, msgspec.structs.asdict(self) | given)
         except UsageError as error:
             raise RowError(ErrorCode.INVALID_PARAMETER, str(error)) from error
@@ -282,6 +279,45 @@ class RedoSettings(Group, frozen=True):
     drop_missing: Annotated[bool, Meta(description="Give up unfinished shards that are no longer in INPUT.")] = False
     overwrite: Annotated[bool, Meta(description="Discard the job's results, and start afresh.")] = False
 
+    @property
+    def steps(self) -> list[str]:
+        """The flags that were given."""
+        return [flag_name(name) for name, asked in msgspec.structs.asdict(self).items() if asked]
+
+
+class ClusterSettings(Group, frozen=True):
+    """Slurm"""
+
+    workers: Annotated[int, Meta(ge=1, le=100_000, description="Tasks to have in the queue.")] = 1
+    partition: Annotated[str | None, Meta(description="[default: the cluster's]")] = None
+    account: Annotated[str | None, Meta(description="[default: yours]")] = None
+    qos: Annotated[str | None, Meta(description="[default: the account's]")] = None
+    time: Annotated[
+        str | int | None, Meta(description="Of each attempt: MINUTES, H:M:S or DAYS-HOURS. [default: the partition's]")
+    ] = None
+    cpus: Annotated[Count | None, Meta(description="Of each task. [default: 8 for each GPU, else 4]")] = None
+    memory: Annotated[str | None, Meta(description="Of each task. [default: 64G for each GPU, else 16G]")] = None
+    constraint: Annotated[str | None, Meta(description="Features that a node must have.")] = None
+    exclusive: Annotated[bool, Meta(description="Take whole nodes, with all their CPUs and memory.")] = False
+    max_running: Annotated[Count | None, Meta(description="Most tasks that run at once.")] = None
+    setup: Annotated[tuple[str, ...], Meta(description="A shell line to run before the worker. Repeatable.")] = ()
+    sbatch: Annotated[tuple[str, ...], Meta(description="OPTION[=VALUE] for sbatch. Repeatable.")] = ()
+    python: Annotated[
+        str | None, Meta(description="The workers' Python. [default: this one, or python3 in a container]")
+    ] = None
+    container: Annotated[str | None, Meta(description="An Apptainer .sif file, or an image for Pyxis.")] = None
+    prefetch: Annotated[
+        bool, Meta(description="Download the weights first, into --weights-dir or else your home's cache.")
+    ] = False
+    max_requeues: Annotated[int, Meta(ge=0, description="Of a task, in a row, that saves nothing.")] = 5
+    max_replacements: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        Meta(description="Lost tasks that --wait replaces. [default: --workers, or 3]"),
+    ] = None
+    max_array_size: Annotated[
+        Annotated[int, Meta(ge=0)] | None, Meta(description="Most tasks in an array. [default: asks the cluster]")
+    ] = None
+
 
 GROUPS: tuple[type[Group], ...] = (
     ServerSettings,
@@ -293,8 +329,9 @@ GROUPS: tuple[type[Group], ...] = (
     TokenSettings,
     JobSettings,
     RedoSettings,
+    ClusterSettings,
 )
-_NAMES = [name for group in GROUPS for name in group.__struct_fields__]
+NAMES = [name for group in GROUPS for name in group.__struct_fields__]
 AnyGroup = TypeVar("AnyGroup", bound=Group)
 TaskName = Literal["generate", "tokenize"]
 
@@ -314,6 +351,7 @@ class Settings:
     tokens: TokenSettings
     job: JobSettings
     redo: RedoSettings
+    cluster: ClusterSettings
 
     def __post_init__(self) -> None:
         if self.inputs.field and self.prompt.template is not None:
@@ -323,35 +361,13 @@ class Settings:
 
     @classmethod
     def of(cls, task: TaskName = "generate", **given: Any) -> "Settings":
-        _refuse_unknown(given, _NAMES)
+        refuse_unknown(given, NAMES)
         parts = ({name: given[name] for name in group.__struct_fields__ if name in given} for group in GROUPS)
         groups: list[Any] = list(map(_convert, GROUPS, parts))
         return cls(task, given, *groups)
 
-    @classmethod
-    def load(cls, config: Path | None = None, names: Collection[str] = _NAMES, **flags: Any) -> "Settings":
-        """Flags win over the environment, which wins over the config file. Only `names` are read from those two."""
-        from_file = _read_config(config) if config else {}
-        values: dict[str, Any] = {
-            name: os.getenv(ENVIRONMENT_PREFIX + name.upper()) or from_file.get(name) for name in names
-        }
-        values = {name: value for name, value in values.items() if value is not None} | flags
-        # Only here, so that neither a row nor job.json can make us read a file.
-        if isinstance(path := values.get("json_schema"), str):
-            values["json_schema"] = _parse_schema(_read_named_file("--json-schema", path), path)
-        if isinstance(template := values.get("template"), str) and template.startswith("@"):
-            values["template"] = _read_named_file("--template", template[1:]).removesuffix("\n")
-        return cls.of(**values)
 
-
-def _read_named_file(flag: str, path: str) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{flag}: the file cannot be read: {error}") from error
-
-
-def _parse_schema(text: str, name: str) -> Any:
+def parse_schema(text: str, name: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -362,17 +378,7 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        table = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
-        values = {name.replace("-", "_"): value for name, value in table.items()}
-        _refuse_unknown(values, _NAMES)
-    except (OSError, ValueError, msgspec.DecodeError, UsageError) as error:
-        raise UsageError(f"{path}: {error}") from error
-    return values
-
-
-def _refuse_unknown(values: Mapping[str, Any], known: list[str]) -> None:
+def refuse_unknown(values: Mapping[str, Any], known: list[str]) -> None:
     for name in values:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
@@ -381,7 +387,7 @@ def _refuse_unknown(values: Mapping[str, Any], known: list[str]) -> None:
 
 
 def _convert(group: type[AnyGroup], values: dict[str, Any]) -> AnyGroup:
-    _refuse_unknown(values, list(group.__struct_fields__))
+    refuse_unknown(values, list(group.__struct_fields__))
     for name, default in zip(group.__struct_fields__, group.__struct_defaults__, strict=True):
         if default == () and isinstance(values.get(name), str):
             values[name] = (values[name],)

@@ -8,19 +8,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from triton_shard.cli import data, job, weights
-from triton_shard.cli.command import EXIT_NOT_FINISHED, EXIT_ROWS_FAILED, Command, printable, settings_options
+from triton_shard.cli import cluster, data, job, weights
+from triton_shard.cli.command import Command, printable, settings_options
+from triton_shard.cli.shared import TASK_SETTINGS, inputs_argument, output_option, show_report
+from triton_shard.errors import EXIT_NOT_FINISHED
 from triton_shard.settings import (
     GROUPS,
-    InputSettings,
-    JobSettings,
     PromptSettings,
-    RedoSettings,
     RemoteSettings,
     Sampling,
     ServerSettings,
     Settings,
-    TokenSettings,
 )
 
 if TYPE_CHECKING:
@@ -35,15 +33,14 @@ def main() -> None:
 
 for command in (data.plan, data.split, job.status, job.stats, job.merge, weights.fetch, weights.pack, weights.cache):
     main.add_command(command)
-
-
-_output = click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="[default: INPUT.out]")
+for command in (cluster.submit, cluster.cancel, cluster.array_task):
+    main.add_command(command)
 
 
 @main.command(cls=Command)
-@data.inputs_argument
-@_output
-@settings_options(*(group for group in GROUPS if group is not TokenSettings))
+@inputs_argument
+@output_option
+@settings_options(*GROUPS, only=TASK_SETTINGS["generate"])
 def run(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
     """Generate a completion for every row of INPUT.
 
@@ -56,18 +53,9 @@ def run(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> Non
 
 
 @main.command(cls=Command)
-@data.inputs_argument
-@_output
-@settings_options(
-    (RemoteSettings, "tokenizer"),
-    (ServerSettings, "weights_dir"),
-    InputSettings,
-    TokenSettings,
-    JobSettings,
-    RedoSettings,
-    without=("limit", "concurrency", "order", "stall_timeout", "max_restarts", "retry_failed", "retry_length"),
-    task="tokenize",
-)
+@inputs_argument
+@output_option
+@settings_options(*GROUPS, only=TASK_SETTINGS["tokenize"], task="tokenize")
 def tokenize(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
     """Write the `text` of each shard's rows as a .bin file of token ids.
 
@@ -77,14 +65,12 @@ def tokenize(inputs: tuple[str, ...], output: Path | None, settings: Settings) -
 
 
 def _run_job(inputs: tuple[str, ...], output: Path | None, settings: Settings) -> None:
-    from triton_shard.cli.display import ProgressDisplay, summary
+    from triton_shard.cli.display import ProgressDisplay
     from triton_shard.driver.job import run_job
 
     with ProgressDisplay() as display:
         report = run_job(inputs, output, settings, display.update)
-    click.echo(summary(report))
-    if report.stats["rows_failed"]:
-        sys.exit(EXIT_ROWS_FAILED)
+    show_report(report)
 
 
 @main.command(cls=Command)

@@ -18,14 +18,11 @@ import click
 from click.core import ParameterSource
 from msgspec import inspect
 
-from triton_shard.errors import RowError, TritonShardError, UsageError
-from triton_shard.settings import Group, Settings, TaskName, flag_name
+from triton_shard.config import load_settings
+from triton_shard.errors import EXIT_NOT_FINISHED, TritonShardError, exit_status_for
+from triton_shard.settings import NAMES, Group, TaskName, flag_name
 
 log = logging.getLogger("triton_shard")
-
-EXIT_NOT_FINISHED = 1
-EXIT_USAGE = 2
-EXIT_ROWS_FAILED = 3
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At the default, the collector scans each batch of rows many times over.
 
@@ -81,7 +78,7 @@ class Command(click.Command):
             raise  # click ends quietly.
         except (TritonShardError, OSError) as error:
             click.echo(f"Error: {printable(str(error))}", err=True)
-            sys.exit(EXIT_USAGE if isinstance(error, UsageError | RowError) else EXIT_NOT_FINISHED)
+            sys.exit(exit_status_for(error))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         def heading(parameter: click.Parameter) -> str:
@@ -104,7 +101,10 @@ def byte_size(context: click.Context, parameter: click.Parameter, value: str | N
 
 
 def settings_options(
-    *groups: type[Group] | tuple[Any, ...], without: Collection[str] = (), task: TaskName = "generate"
+    *groups: type[Group] | tuple[Any, ...],
+    without: Collection[str] = (),
+    only: Collection[str] = NAMES,
+    task: TaskName = "generate",
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command `--config` and a flag for each setting, all of which it receives as `settings`.
 
@@ -112,11 +112,11 @@ def settings_options(
     """
     fields: list[tuple[inspect.Field, str]] = []
     for each in groups:
-        group, *only = each if isinstance(each, tuple) else (each,)
+        group, *some = each if isinstance(each, tuple) else (each,)
         struct = inspect.type_info(group)
         assert isinstance(struct, inspect.StructType)
-        chosen = (field for field in struct.fields if field.name in (only or group.__struct_fields__))
-        fields += [(field, "Options" if only else group.__doc__) for field in chosen if field.name not in without]
+        chosen = (field for field in struct.fields if field.name in (some or only))
+        fields += [(field, "Options" if some else group.__doc__) for field in chosen if field.name not in without]
     names = [field.name for field, _ in fields]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -125,7 +125,7 @@ def settings_options(
             source = click.get_current_context().get_parameter_source
             values = {name: arguments.pop(name) for name in names}
             flags = {name: value for name, value in values.items() if source(name) is ParameterSource.COMMANDLINE}
-            settings = Settings.load(config, names, task=task, **flags)
+            settings = load_settings(config, names, task=task, **flags)
             for text in (*settings.sampling.stop, settings.prompt.template or ""):
                 if "\\n" in text and "\n" not in text:
                     log.warning("%s holds a backslash and an n. For a line break, write $'\\n' in bash.", text)

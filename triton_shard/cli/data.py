@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
-from triton_shard.cli.command import EXIT_ROWS_FAILED, Command, byte_size, printable, settings_options
-from triton_shard.errors import UsageError
+from triton_shard.cli.command import Command, byte_size, printable, settings_options
+from triton_shard.cli.shared import inputs_argument, json_option
+from triton_shard.errors import EXIT_ROWS_FAILED, UsageError
 from triton_shard.settings import (
     InputSettings,
     JobSettings,
@@ -19,8 +20,6 @@ from triton_shard.settings import (
     Settings,
 )
 
-inputs_argument = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-
 
 @click.command(cls=Command)
 @inputs_argument
@@ -29,7 +28,7 @@ inputs_argument = click.argument("inputs", metavar="INPUT...", nargs=-1, require
 )
 @click.option("--price-per-hour", type=click.FloatRange(0), help="Of one GPU, or of the host if it has none.")
 @click.option("--scan-all", is_flag=True, help="Check every row, however large INPUT is.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @settings_options(
     ServerSettings,
     RemoteSettings,

@@ -2,7 +2,11 @@
 
 import logging
 import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
@@ -11,6 +15,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from triton_shard.cli.command import printable
 
 if TYPE_CHECKING:
+    from triton_shard.cluster.slurm import QueuedTask
     from triton_shard.driver.job import JobReport
     from triton_shard.job.events import WorkerLog
 
@@ -25,14 +30,21 @@ class ProgressDisplay(ExitStack):
         super().__init__()
         self._bar: tqdm[Any] | None = None
         self._next_line_at: float = _SECONDS_BETWEEN_LINES
+        self._start = time.monotonic()
 
     def update(self, progress: "WorkerLog") -> None:
         done = min(1.0, progress.bytes_done / max(1, progress.bytes_to_do))
         totals, seconds = progress.totals, progress.inference_seconds
         rate = totals.output_tokens / seconds if seconds else 0
-        left = tqdm.format_interval(seconds * (1 - done) / done) if done else "?"
-        failed = f" ({totals.rows_failed:,} failed)" if totals.rows_failed else ""
-        text = f"{totals.rows_processed:,} rows{failed}, {rate:,.0f} tokens/s, {left} left"
+        left = seconds * (1 - done) / done if done else None
+        self._show(done, _progress(totals.rows_processed, totals.rows_failed, rate, left), seconds)
+
+    def update_cluster(self, job: dict[str, Any], tasks: Sequence["QueuedTask"]) -> None:
+        text = _progress(job["rows_processed"], job["rows_failed"], job["tokens_per_sec"], job["seconds_left"])
+        tasks_text = _task_counts([task._asdict() for task in tasks])
+        self._show(job["fraction_done"], f"{text}. Tasks: {tasks_text}", time.monotonic() - self._start)
+
+    def _show(self, done: float, text: str, seconds: float) -> None:
         if sys.stderr.isatty():
             if self._bar is None:
                 self.enter_context(logging_redirect_tqdm([logging.getLogger("triton_shard")]))
@@ -45,10 +57,23 @@ class ProgressDisplay(ExitStack):
             print(f"{done:.0%}: {text}", file=sys.stderr, flush=True)
 
 
-def summary(report: "JobReport") -> str:
+def _progress(rows: int, failed: int, tokens_per_sec: float, seconds_left: float | None) -> str:
+    left = "?" if seconds_left is None else tqdm.format_interval(seconds_left)
+    return f"{rows:,} rows{f' ({failed:,} failed)' * bool(failed)}, {tokens_per_sec:,.0f} tokens/s, {left} left"
+
+
+def _task_counts(tasks: list[dict[str, str]]) -> str:
+    """With the reasons for which they wait."""
+    counts = Counter(
+        f"{task['state'].lower()}{' ' + task['where'] if task['state'] == 'PENDING' else ''}" for task in tasks
+    )
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items()) or "none queued"
+
+
+def summary(report: "JobReport", *, ran_here: bool) -> str:
     lines = stats_lines(report.stats)
     if (this_run := report.this_run) is None:
-        lines["This run"] = "nothing was left to do"
+        lines |= {"This run": "nothing was left to do"} if ran_here else {}
     elif this_run["rows_processed"] < report.stats["rows_processed"] and this_run["inference_runtime_seconds"]:
         lines["This run"] = f"{this_run['rows_processed']:,} rows, {_rates(this_run)}"
     if not report.stats["complete"]:
@@ -95,6 +120,9 @@ def status_report(job: dict[str, Any], *, every_shard: bool) -> str:
     if job["seconds_left"]:
         lines["Rate"] = f"{job['tokens_per_sec']:,.1f} output tokens/s, {job['rows_per_sec']:,.2f} rows/s"
         lines["Time left"] = tqdm.format_interval(job["seconds_left"])
+    if "slurm_logs" in job:
+        lines["Tasks"] = "unknown" if job["slurm_tasks"] is None else _task_counts(job["slurm_tasks"])
+        lines["Their logs"] = str(Path(job["slurm_logs"], "TASK.log"))
     shards = job["shards"]
     if not every_shard and len(shards) > _LISTED_SHARDS:
         notable = [

@@ -6,28 +6,28 @@ from pathlib import Path
 import click
 
 from triton_shard.cli.command import Command
-
-_job_folder = click.argument("out", type=click.Path(exists=True, file_okay=False, path_type=Path))
-_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+from triton_shard.cli.shared import job_folder_argument, json_option
 
 
 @click.command(cls=Command)
-@_job_folder
-@_as_json
+@job_folder_argument
+@json_option
 @click.option("--all", "every_shard", is_flag=True, help="List every shard, however many there are.")
 def status(out: Path, as_json: bool, every_shard: bool) -> None:
     """Show how far the job in OUT is."""
     from triton_shard.cli.display import status_report
+    from triton_shard.cluster.slurm import describe_tasks
     from triton_shard.job.folder import JobFolder
     from triton_shard.job.survey import job_status
 
-    found = job_status(JobFolder.existing(out))
+    folder = JobFolder.existing(out)
+    found = job_status(folder) | describe_tasks(folder)
     click.echo(json.dumps(found) if as_json else status_report(found, every_shard=every_shard))
 
 
 @click.command(cls=Command)
-@_job_folder
-@_as_json
+@job_folder_argument
+@json_option
 def stats(out: Path, as_json: bool) -> None:
     """Show what the job in OUT has produced and cost so far."""
     from triton_shard.cli.display import aligned, stats_lines
@@ -39,7 +39,7 @@ def stats(out: Path, as_json: bool) -> None:
 
 
 @click.command(cls=Command)
-@_job_folder
+@job_folder_argument
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option(
     "--format", "name", type=click.Choice(["jsonl", "parquet", "arrow", "csv", "openai"]), help="[default: from FILE]"

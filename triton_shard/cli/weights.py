@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from triton_shard.cli.command import Command, byte_size
+from triton_shard.config import ENVIRONMENT_PREFIX
 from triton_shard.errors import UsageError
-from triton_shard.settings import ENVIRONMENT_PREFIX
 from triton_shard.weights.options import MOST_CONNECTIONS, DownloadOptions
 
 _DEFAULTS = DownloadOptions()

@@ -19,6 +19,9 @@ class JobIdentity:
             raise UsageError(f"the job in {self.folder.root} was changed or removed while this worker was away")
         self.manifest = manifest
         self.settings = settle_settings(self.folder, manifest, self.given)
+        self.check_sampling()
+
+    def check_sampling(self) -> None:
         try:
             self.settings.sampling.refuse(unsupported=())
         except RowError as error:

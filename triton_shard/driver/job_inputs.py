@@ -13,7 +13,7 @@ from triton_shard.job.folder import JobFolder
 from triton_shard.job.roster import enrol, read_roster
 from triton_shard.job.shard_status import read_status
 from triton_shard.settings import JobSettings
-from triton_shard.shards.discovery import Shard, ShardFinder
+from triton_shard.shards.discovery import Shard, ShardFinder, natural_order
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,16 @@ class JobInputs:
             log.warning("Not taken: %s", error)
             self._refused.add(shards[0].name)
             return []
+
+    def completeness(self) -> dict[str, bool]:
+        """Of each shard in the input or the job: whether it has results, and from the input as it is now."""
+        present = {shard.name: shard for shard in self.at_start}
+        complete = {}
+        for name in sorted({*present, *read_roster(self.folder)}, key=natural_order):
+            paths = self.folder.shard(name)
+            is_finished = read_status(paths).state == "finished"
+            complete[name] = is_finished and not (name in present and has_changed(present[name], paths))
+        return complete
 
     def check_nothing_was_refused(self) -> None:
         if self._refused:

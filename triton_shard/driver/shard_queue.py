@@ -15,6 +15,7 @@ from triton_shard.job.shard_status import ShardStatus, read_status
 from triton_shard.shards.discovery import Shard
 
 _SECONDS_BETWEEN_SWEEPS = 0.5
+_HELD_SHARDS_A_SECOND = 50  # At a large job's end, every idle worker looks at every busy one's shards.
 
 
 class ShardQueue:
@@ -27,11 +28,15 @@ class ShardQueue:
         self._watcher = watcher
         self._untried: deque[tuple[Shard, int]] = deque()  # With the attempts that it had when we came.
         self._held: list[tuple[Shard, int]] = []
-        self._last_sweep = -math.inf
+        self._last_sweep = self._sweep_began = -math.inf
 
     @property
     def held_by_others(self) -> int:
         return len(self._held)
+
+    def has_swept_since(self, moment: float) -> bool:
+        """Whether each shard that others hold has been looked at since then."""
+        return not self._untried and self._sweep_began >= moment
 
     def add(self, shards: Iterable[tuple[Shard, ShardStatus]]) -> None:
         for shard, status in shards:
@@ -42,7 +47,9 @@ class ShardQueue:
     def claim_next(self, open_sink: Callable[[Claim], Sink]) -> OpenShard | None:
         if not self._untried and self._watcher:
             self.add(self._watcher.arrivals())
-        if not self._untried and time.monotonic() - self._last_sweep >= _SECONDS_BETWEEN_SWEEPS:
+        pause = max(_SECONDS_BETWEEN_SWEEPS, len(self._held) / _HELD_SHARDS_A_SECOND)
+        if not self._untried and time.monotonic() - self._last_sweep >= pause:
+            self._sweep_began = time.monotonic()
             self._log.bytes_to_do += sum(shard.size for shard, _ in self._held)
             self._untried, self._held = deque(self._held), []
         while self._untried:

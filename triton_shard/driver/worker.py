@@ -23,6 +23,7 @@ from triton_shard.job.survey import read_statuses
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
+_LEASE_MARGIN_SECONDS = 1
 
 
 class Worker:
@@ -33,7 +34,10 @@ class Worker:
         task: Task,
         worker_log: WorkerLog,
         on_progress: Callable[[WorkerLog], None],
+        *,
+        leaves_when_idle: bool,
     ) -> None:
+        self._leaves_when_idle = leaves_when_idle
         self._inputs, self._job, self._folder = inputs, job, job.folder
         self._task = task
         self._log = worker_log
@@ -112,7 +116,8 @@ class Worker:
             self._task.check_model()
 
     def _work(self, backlog: Backlog) -> None:
-        options, announced = self._options, False
+        options, idle_since = self._options, None
+        may_leave = self._leaves_when_idle and not options.watch
         while True:
             if self._job.manifest:
                 backlog.allow_publishing()
@@ -124,18 +129,22 @@ class Worker:
                 if self._job.manifest:
                     self._folder.stats.unlink(missing_ok=True)
                 self._task.work()
-                announced = False
+                idle_since = None
                 continue
             self._task.rest()
             backlog.wait_for_closings()
             held = backlog.queue.held_by_others
             if not options.watch and (options.no_wait or options.limit or not held):
                 return
-            if not announced:
+            if idle_since is None:
+                idle_since = time.monotonic()
                 log.info(
                     f"Other workers hold {held:,} shards. Waiting, to take over." if held else "Watching for shards."
                 )
-                announced = True
+            elif may_leave and backlog.queue.has_swept_since(
+                idle_since + options.lease_seconds + _LEASE_MARGIN_SECONDS
+            ):
+                return
             time.sleep(_POLL_SECONDS)
 
     def _added_by_others(self, known: set[str]) -> Admitted:

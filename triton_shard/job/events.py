@@ -67,7 +67,7 @@ class WorkerLog:
         self.totals = Totals()
         self.bytes_done = self.bytes_to_do = 0  # Rows are not counted ahead of time, so progress goes by bytes.
         self.inference_seconds = 0.0
-        self.server_starts = 0
+        self.server_starts = self.shards_finished = 0
         self.has_begun = False
         self.read_gpus: Callable[[], list[int]] = list
         self._gpu_util: GpuUtilisation | None = None
@@ -133,6 +133,7 @@ class WorkerLog:
 
     def add(self, kind: EventKind, shard: str | None = None, error: str | None = None) -> None:
         with self._lock:
+            self.shards_finished += kind == "shard_finished"
             self._last = self.snapshot(kind, shard, error)
             self._unwritten.append(self._last)
 

@@ -58,6 +58,11 @@ class JobFolder:
         self.leases = root / "state" / "leases"
         self.manifest_lock = root / "state" / "job.json.lock"
         self._logs = root / "logs"
+        self.slurm_logs = self._logs / "slurm"
+        self._slurm = root / "state" / "slurm"
+        self.slurm_orders = self._slurm / "orders"
+        self.slurm_lock = self._slurm / "lock"
+        self.slurm_cancelled = self._slurm / "cancelled"
 
     def exists(self) -> bool:
         return self.rosters.is_dir()
@@ -84,6 +89,12 @@ class JobFolder:
 
     def event_logs(self) -> list[Path]:
         return sorted(self._logs.glob("*.events.jsonl"))
+
+    def slurm_log(self, task_id: str) -> Path:
+        return self.slurm_logs / f"{task_id}.log"
+
+    def slurm_record(self, task_id: str) -> Path:
+        return self._slurm / "tasks" / f"{task_id}.json"
 
     def all_logs(self) -> list[Path]:
         return [*self.event_logs(), *self._logs.glob("*.*.server.log")]

@@ -95,7 +95,7 @@ def _end_descendants(command: int, grace: float) -> None:
 
 def _guard(owner: int, leftovers: list[str], command: list[str]) -> int:
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, _AT_ONCE):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2, _AT_ONCE):  # Slurm warns by USR2.
         signal.signal(number, lambda received, _: signals.append(received))
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children, so none drops out of sight.

@@ -52,6 +52,10 @@ class Entry:
             return False
 
 
+def user_cache() -> Path:
+    return platformdirs.user_cache_path("triton-shard") / "weights"
+
+
 class WeightsCache:
     def __init__(self, root: str | None = None) -> None:
         if root:
@@ -59,7 +63,7 @@ class WeightsCache:
         elif os.access(_SHARED_ROOT, os.W_OK):
             self.root = _SHARED_ROOT
         else:
-            self.root = platformdirs.user_cache_path("triton-shard") / "weights"
+            self.root = user_cache()
 
     def entries(self) -> list[Entry]:
         return [entry for mark in sorted(self.root.glob("*/entry.json")) if (entry := _read_entry(mark.parent))]

@@ -1,0 +1,1 @@
+"""A job as a Slurm array of ordinary workers."""

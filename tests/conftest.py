@@ -59,7 +59,7 @@ def server(_shared_server):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("triton_shard.driver.generate_task._LONGEST_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr("triton_shard.driver.replica._LONGEST_BACKOFF_SECONDS", 0)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ A prompt made by `script` is followed to the letter; any other is answered with 
  `gate` is a file that held
 requests wait for, and `child` starts a process on each rank, which ignores SIGTERM on rank 1.
 While the file `breakdown` exists, it holds a `fault` that befalls every request after the first `after` of the trace,
-or only the next one if `once`. `step_seconds` slows each step.
+or only the next one if `once`. `step_seconds` slows each step. `folder` holds all three files.
 """
 
 import json
@@ -39,6 +39,9 @@ class ScriptedEngine:
     def __init__(self, model):
         self.max_model_len = model.max_model_len or tiny_model.CONTEXT
         self._arguments = model.engine_args
+        if folder := self._arguments.get("folder"):
+            names = {"trace": "trace.jsonl", "gate": "gate", "breakdown": "breakdown.json"}
+            self._arguments |= {argument: f"{folder}/{name}" for argument, name in names.items()}
         self._tokenizer = tiny_model.make_tokenizer()
         self._requests = {}
         rank, world_size = int(os.environ["OMPI_COMM_WORLD_RANK"]), 1

@@ -16,10 +16,9 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc as triton
 
-from triton_shard.driver.fleet import open_replica
+from triton_shard import Client
 from triton_shard.driver.job import run_job
 from triton_shard.driver.prompts import read_options
-from triton_shard.driver.single import stream_prompt
 from triton_shard.job.folder import JobFolder
 from triton_shard.job.survey import job_status
 from triton_shard.settings import Settings
@@ -115,13 +114,8 @@ def eventually(condition, seconds=60):
 
 def stream(url, prompt, **settings):
     """The pieces of one streamed completion."""
-    settings = Settings.of(url=url, **settings)
-
-    async def collect(connection):
-        return [piece async for piece in stream_prompt(connection, settings, prompt)]
-
-    with open_replica(settings) as replica:
-        return replica.run(collect)
+    with Client(url=url, **settings) as client:
+        return list(client.stream(prompt))
 
 
 def stock_request(url, parameters=None, **inputs):

@@ -9,7 +9,6 @@ import importlib.util
 import json
 import os
 import time
-from contextlib import aclosing
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +17,8 @@ from tests import reference, tensorrt_llm
 from tests.reference import PASSAGE, greedy, measured
 from tests.support import stream
 from triton_shard.driver.fleet import open_replica
-from triton_shard.driver.single import stream_prompt
+from triton_shard.driver.replica import first_to_end
+from triton_shard.driver.single import stream_request
 from triton_shard.messages import Output, Request
 from triton_shard.settings import Settings
 
@@ -179,8 +179,8 @@ def test_the_engine_stops_working_on_a_request_that_has_ended(served, ending):
 
         start = await progress() if connection.reports_progress or served.trace.exists() else 0
         if ending == "abandoned":
-            async with aclosing(stream_prompt(connection, settings, COUNTING)) as pieces:
-                await anext(pieces)
+            request, begun = Request(connection.tokenizer.encode(COUNTING), settings.sampling), asyncio.Event()
+            await first_to_end(begun.wait(), stream_request(connection, request, 300, lambda _: begun.set()))
         with connection.stream() as open_stream:  # It stays open, so that its end cancels nothing.
             if ending == "stop string":
                 open_stream.send(None, Request(connection.tokenizer.encode(COUNTING), settings.sampling))

@@ -5,11 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from triton_shard.job.journal import Journal
-from triton_shard.job.result import Result, Totals
+from triton_shard.job.result import ResultLine, Totals
 
 SAMPLES = [1, 3, 1, 2]
 RESULTS = [
-    Result(row, sample, samples, ["stop", "length", "error", "error"][row], 1, 2, b'{"row": %d %d}\n' % (row, sample))
+    ResultLine(
+        row, sample, samples, ["stop", "length", "error", "error"][row], 1, 2, b'{"row": %d %d}\n' % (row, sample)
+    )
     for row, samples in enumerate(SAMPLES)
     for sample in range(samples)
 ]

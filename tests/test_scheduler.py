@@ -27,7 +27,7 @@ def tokens(path, blocks=1):
 
 def sample(path, blocks=1, max_tokens=16):
     ids = tokens(path, blocks)
-    return Sample(None, path, 0, Request(Prompt(None, ids), Sampling(max_tokens=max_tokens)), prefix_key(ids))
+    return Sample(path, 0, Request(Prompt(None, ids), Sampling(max_tokens=max_tokens)), prefix_key(ids))
 
 
 def filled(rows, most_rows=1000):
@@ -129,8 +129,8 @@ def test_groups_are_begun_only_as_the_cache_has_room_for_them():
     take, begun = offering(rows), set()
     for _ in range(20):
         batch = sent(window, take)
-        assert len({each.origin[0] for each in batch} - begun) <= (2 if len(begun) < 6 else 1)
-        begun |= {each.origin[0] for each in batch}
+        assert len({each.row[0] for each in batch} - begun) <= (2 if len(begun) < 6 else 1)
+        begun |= {each.row[0] for each in batch}
         for each in batch if len(begun) <= 7 else ():
             window.started(each)
     assert 6 <= len(begun) <= 8  # The cache holds six.

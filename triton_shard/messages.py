@@ -1,5 +1,6 @@
 """What travels between the driver, the client and the hosted model."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -41,6 +42,12 @@ class Output(msgspec.Struct, frozen=True):
     input_tokens: int
     output_tokens: int
     logprobs: list[TokenLogprob] | None = None
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Output"]) -> "Output":
+        text, tokens = "".join(each.text for each in pieces), sum(each.output_tokens for each in pieces)
+        logprobs = [token for each in pieces for token in each.logprobs or ()] or None
+        return cls(text, pieces[-1].finish_reason, pieces[-1].input_tokens, tokens, logprobs)
 
 
 class ModelIdentity(msgspec.Struct, frozen=True, omit_defaults=True):

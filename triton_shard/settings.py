@@ -148,7 +148,7 @@ class Sampling(Group, frozen=True):
     min_p: Annotated[
         float, Meta(ge=0, lt=1, description="Sample among tokens with this share of the top one's odds.")
     ] = 0
-    presence_penalty: Annotated[float, Meta(ge=-2, le=2, description="Taken off tokens that the output has.")] = 0
+    presence_penalty: Annotated[float, Meta(ge=-100, le=100, description="Taken off tokens that the output has.")] = 0
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2, description="Taken off for each time that it has them.")] = 0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100, description="Above 1 discourages repeats.")] = 1
     stop: Annotated[
@@ -334,6 +334,23 @@ GROUPS: tuple[type[Group], ...] = (
 NAMES = [name for group in GROUPS for name in group.__struct_fields__]
 AnyGroup = TypeVar("AnyGroup", bound=Group)
 TaskName = Literal["generate", "tokenize"]
+
+_OF_SERVERS = ("limit", "concurrency", "order", "stall_timeout", "max_restarts", "retry_failed", "retry_length")
+TASK_SETTINGS: dict[TaskName, list[str]] = {
+    "generate": [
+        name for group in GROUPS if group not in (TokenSettings, ClusterSettings) for name in group.__struct_fields__
+    ],
+    "tokenize": [
+        "tokenizer",
+        "weights_dir",
+        *(
+            name
+            for group in (InputSettings, TokenSettings, JobSettings, RedoSettings)
+            for name in group.__struct_fields__
+            if name not in _OF_SERVERS
+        ),
+    ],
+}
 
 
 @dataclass(frozen=True)

@@ -2,27 +2,15 @@
 
 import sys
 import time
-from contextlib import aclosing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from triton_shard.cli import cluster, data, job, weights
+from triton_shard.cli import cluster, data, generate, job, weights
 from triton_shard.cli.command import Command, printable, settings_options
-from triton_shard.cli.shared import TASK_SETTINGS, inputs_argument, output_option, show_report
+from triton_shard.cli.shared import inputs_argument, output_option, show_report
 from triton_shard.errors import EXIT_NOT_FINISHED
-from triton_shard.settings import (
-    GROUPS,
-    PromptSettings,
-    RemoteSettings,
-    Sampling,
-    ServerSettings,
-    Settings,
-)
-
-if TYPE_CHECKING:
-    from triton_shard.client.connection import Connection
+from triton_shard.settings import GROUPS, TASK_SETTINGS, ServerSettings, Settings
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,7 +21,7 @@ def main() -> None:
 
 for command in (data.plan, data.split, job.status, job.stats, job.merge, weights.fetch, weights.pack, weights.cache):
     main.add_command(command)
-for command in (cluster.submit, cluster.cancel, cluster.array_task):
+for command in (generate.generate, cluster.submit, cluster.cancel, cluster.array_task):
     main.add_command(command)
 
 
@@ -71,29 +59,6 @@ def _run_job(inputs: tuple[str, ...], output: Path | None, settings: Settings) -
     with ProgressDisplay() as display:
         report = run_job(inputs, output, settings, display.update)
     show_report(report)
-
-
-@main.command(cls=Command)
-@click.argument("prompt")
-@settings_options(
-    ServerSettings, RemoteSettings, PromptSettings, Sampling, without=("template", "raw", "n", "logprobs")
-)
-def generate(prompt: str, settings: Settings) -> None:
-    """Stream one completion to stdout. A PROMPT of - is read from stdin."""
-    from triton_shard.driver.fleet import open_replica
-    from triton_shard.driver.single import stream_prompt
-
-    text = sys.stdin.read() if prompt == "-" else prompt
-
-    async def show(connection: "Connection") -> None:
-        async with aclosing(stream_prompt(connection, settings, text)) as pieces:
-            async for piece in pieces:
-                print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
-                if piece.finish_reason == "length":
-                    click.echo("The text was cut by --max-tokens or the model's context.", err=True)
-
-    with open_replica(settings) as replica:
-        replica.run(show)
 
 
 @main.command(cls=Command)

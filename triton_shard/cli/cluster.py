@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from triton_shard.cli.command import Command, printable, settings_options
-from triton_shard.cli.shared import TASK_SETTINGS, inputs_argument, job_folder_argument, output_option, show_report
+from triton_shard.cli.shared import inputs_argument, job_folder_argument, output_option, show_report
 from triton_shard.errors import EXIT_NOT_FINISHED, UsageError
-from triton_shard.settings import GROUPS, ClusterSettings, Settings, TaskName, flag_name
+from triton_shard.settings import GROUPS, TASK_SETTINGS, ClusterSettings, Settings, TaskName, flag_name
 
 
 @click.command(cls=Command)

@@ -33,6 +33,8 @@ class ProgressDisplay(ExitStack):
         self._start = time.monotonic()
 
     def update(self, progress: "WorkerLog") -> None:
+        if not progress.was_ever_ready:
+            return
         done = min(1.0, progress.bytes_done / max(1, progress.bytes_to_do))
         totals, seconds = progress.totals, progress.inference_seconds
         rate = totals.output_tokens / seconds if seconds else 0

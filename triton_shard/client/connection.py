@@ -60,6 +60,19 @@ class Connection:
         sampling.refuse(self.served.unsupported)
         self.dialect.check(sampling)
 
+    def check_alike(self, other: "Connection") -> None:
+        """Requests that are made for one server may be sent to any."""
+        differences = {
+            "tokenizer": self.served.tokenizer != other.served.tokenizer,
+            "dialect": self.signature.inputs != other.signature.inputs,
+            "context": self.served.max_model_len != other.served.max_model_len,
+        }
+        if different := [name for name, differs in differences.items() if differs]:
+            raise UsageError(
+                f"the servers at {self.url} and {other.url} differ in their {' and '.join(different)}"
+                + ": give --max-model-len" * (different == ["context"])
+            )
+
     @contextmanager
     def stream(self, *, always_streams: bool = False, in_pieces: bool = False) -> Iterator[Stream[Any]]:
         """Requests that are unfinished when the block ends are cancelled."""

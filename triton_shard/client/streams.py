@@ -144,9 +144,7 @@ class RequestStream(Stream[Tag]):
         pieces.append(piece)
         if not piece.finish_reason:
             return [(tag, STARTED)] if len(pieces) == 1 else []
-        text, tokens = "".join(each.text for each in pieces), sum(each.output_tokens for each in pieces)
-        logprobs = [token for each in pieces for token in each.logprobs or ()] or None
-        return [(tag, Output(text, piece.finish_reason, piece.input_tokens, tokens, logprobs))]
+        return [(tag, Output.joined(pieces))]
 
     async def _outgoing(self) -> AsyncIterator[Any]:
         while True:

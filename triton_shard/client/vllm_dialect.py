@@ -7,10 +7,12 @@ import msgspec
 
 from triton_shard.client.dialect import finish_reason
 from triton_shard.client.tensors import Reply, RequestBuilder, Signature
+from triton_shard.errors import ErrorCode, RowError
 from triton_shard.messages import Output, Request, TokenLogprob
 from triton_shard.settings import Sampling
 from triton_shard.text.tokenizer import Tokenizer
 
+_MOST_PENALTY = 2
 _EXTRAS = ("exclude_input_in_output", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 
 
@@ -26,6 +28,8 @@ class VllmDialect:
 
     def check(self, sampling: Sampling) -> None:
         sampling.refuse(() if self._signature.has("return_logprobs") else ("logprobs",))
+        if abs(sampling.presence_penalty) > _MOST_PENALTY:
+            raise RowError(ErrorCode.INVALID_PARAMETER, f"presence_penalty must be within ±{_MOST_PENALTY} here")
 
     def encode(self, request_id: str, request: Request, *, stream: bool) -> tuple[Any, "_Decoder"]:
         builder = RequestBuilder(self._signature, request_id)

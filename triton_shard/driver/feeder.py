@@ -8,10 +8,10 @@ import anyio.to_thread
 
 from triton_shard.client.connection import Connection
 from triton_shard.client.streams import Event, Rejection, Started, Stream
-from triton_shard.driver.pipeline import Pipeline
 from triton_shard.driver.replica import first_to_end
 from triton_shard.driver.sample import Sample
 from triton_shard.driver.stall import watch_for_stall
+from triton_shard.driver.supply import Supply
 from triton_shard.driver.window import Window
 from triton_shard.errors import ErrorCode, RowError, ServerError, StallError
 from triton_shard.messages import Output, Request
@@ -23,10 +23,10 @@ _REJECTIONS_TO_BLAME = 2  # One could be chance.
 class Feeder:
     """`feed` is called for each connection in turn, with `server_failed` between."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, supply: Supply) -> None:
         self.failures = 0  # Of servers, in a row, with no progress between them.
         self.last_key = b""
-        self._pipeline = pipeline
+        self._supply = supply
         self._window: Window | None = None
         self._on_trial: list[Sample] = []
         self._rejected: list[tuple[Sample, str]] = []  # Until a control shows whether the server still works.
@@ -53,20 +53,20 @@ class Feeder:
             holds_followers=job.order == "prefix",
             start_news=connection.start_news,
         )
-        self._pipeline.takers.append(self)
+        self._supply.takers.append(self)
         try:
             with connection.stream(always_streams=self._always_streams) as stream:
                 stall = watch_for_stall(connection, stream, job.stall_timeout)
                 await first_to_end(self._send(stream, window), self._collect(stream, window), stall)
                 raise AssertionError("none of these returns")
         finally:
-            self._pipeline.takers.remove(self)
+            self._supply.takers.remove(self)
             # They stay out of the others' reach until `server_failed` has said what is to become of them.
-            self._pipeline.suspects.unsettled += not self.is_idle
+            self._supply.suspects.unsettled += not self.is_idle
 
     def server_failed(self, error: ServerError) -> None:
-        suspects, window = self._pipeline.suspects, self._window
-        self._pipeline.suspects.unsettled -= not self.is_idle
+        suspects, window = self._supply.suspects, self._window
+        self._supply.suspects.unsettled -= not self.is_idle
         if isinstance(error, StallError) and self._would_stream_help:
             # With one reply per row, long rows look the same. Token by token they do not.
             self._always_streams, self._on_trial = True, []
@@ -75,35 +75,35 @@ class Feeder:
         suspects.to_resend.extend(window.unsent() if window else ())
         self._window, self._on_trial, self._rejected, self._is_judging = None, [], [], False
         self.failures += 1
-        self._pipeline.note_failure(str(error))
+        self._supply.note_failure(str(error))
 
     async def _send(self, stream: Stream[Sample | None], window: Window) -> NoReturn:
-        pipeline = self._pipeline
+        supply = self._supply
         while True:
             self._news.clear()
-            if pipeline.suspects.trials and self.is_idle:
+            if supply.suspects.trials and self.is_idle:
                 await self._hold_trials(stream, window)
             window.lose_patience(time.monotonic())
-            for sample, signal_start in window.fill(lambda: pipeline.take(self)):
+            for sample, signal_start in window.fill(lambda: supply.take(self)):
                 stream.send(sample, sample.request, signal_start=signal_start)
-            pipeline.log.count_prompts(window.prompt_tokens, window.reused_tokens)
+            supply.count_prompts(window.prompt_tokens, window.reused_tokens)
             window.prompt_tokens = window.reused_tokens = 0
-            pipeline.notice()
+            supply.notice()
             await asyncio.sleep(0)
             await self._news.wait()
 
     async def _hold_trials(self, stream: Stream[Sample | None], window: Window) -> None:
-        pipeline, suspects, controls = self._pipeline, self._pipeline.suspects, 0
+        supply, suspects, controls = self._supply, self._supply.suspects, 0
         self._is_judging = True
-        if not pipeline.control:
-            await anyio.to_thread.run_sync(pipeline.find_earlier_control, abandon_on_cancel=True)
+        if not supply.control:
+            await anyio.to_thread.run_sync(supply.find_earlier_control, abandon_on_cancel=True)
         while suspects.trials:
             if controls < suspects.controls_needed():
-                self._send_control(stream, pipeline.control or pipeline.quick_control())
+                self._send_control(stream, supply.control or supply.quick_control())
                 controls += 1
             else:
                 # Without a row that is known to work, the fault may yet be the server's, so its failures add up.
-                if pipeline.control:
+                if supply.control:
                     self.failures = 0
                 self._on_trial = suspects.trials.popleft()
                 for sample in self._on_trial:
@@ -113,8 +113,8 @@ class Feeder:
                 self._news.clear()
                 await self._news.wait()
             self._on_trial = []
-        if pipeline.control:
-            pipeline.record_blamed()
+        if supply.control:
+            supply.record_blamed()
         self._is_judging = False
 
     def _send_control(self, stream: Stream[Sample | None], request: Request) -> None:
@@ -135,7 +135,7 @@ class Feeder:
                     vouched_for = 0
             if self._rejected and not self._controls:
                 vouched_for = len(self._rejected)
-                self._send_control(stream, self._pipeline.quick_control())
+                self._send_control(stream, self._supply.quick_control())
             self._news.set()
 
     def _note(self, window: Window, sample: Sample, event: Event) -> None:
@@ -145,7 +145,7 @@ class Feeder:
         if isinstance(event, Rejection):
             return self._rejected.append((sample, event.message))
         self.failures = 0
-        return self._pipeline.record(sample, event)
+        return self._supply.record(sample, event)
 
     def _judge_rejected(self, count: int) -> None:
         """The server has answered a control since it rejected these."""
@@ -153,6 +153,6 @@ class Feeder:
         for sample, message in judged:
             sample.rejections += 1
             if sample.rejections < _REJECTIONS_TO_BLAME:
-                self._pipeline.suspects.to_resend.append(sample)
+                self._supply.suspects.to_resend.append(sample)
             else:
-                self._pipeline.record(sample, RowError(ErrorCode.REFUSED_BY_SERVER, f"{message:.1000}"))
+                self._supply.record(sample, RowError(ErrorCode.REFUSED_BY_SERVER, f"{message:.1000}"))

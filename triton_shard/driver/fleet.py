@@ -75,7 +75,7 @@ def open_fleet(settings: Settings, most_replicas: int | None = None) -> Iterator
     fleet = make_fleet(settings)
     with ExitStack() as stack:
         wanted = [replica for replica in fleet.replicas[:most_replicas] if not replica.is_remote]
-        logs = [stack.enter_context(_temporary_log()) for _ in wanted]
+        logs = [stack.enter_context(temporary_log()) for _ in wanted]
         stack.callback(fleet.stop)
         for replica, path in zip(wanted, logs, strict=True):
             replica.start(path)
@@ -142,7 +142,7 @@ def _greet(settings: Settings) -> Connection:
 
 
 @contextmanager
-def _temporary_log() -> Iterator[Path]:
+def temporary_log() -> Iterator[Path]:
     with tempfile.NamedTemporaryFile(prefix="tritonserver-", suffix=".log", delete=False) as file:
         path = Path(file.name)
     keep = False

@@ -11,9 +11,9 @@ from triton_shard.driver.feeder import Feeder
 from triton_shard.driver.fleet import Fleet, identify_model, make_fleet
 from triton_shard.driver.job_identity import JobIdentity
 from triton_shard.driver.pipeline import Pipeline
-from triton_shard.driver.replica import Replica, run_on_a_loop
+from triton_shard.driver.replica import Replica, reconnect_seconds, run_on_a_loop
 from triton_shard.driver.requests import RequestMaker
-from triton_shard.errors import ServerError, UsageError
+from triton_shard.errors import ServerError
 from triton_shard.job.claims import Claim
 from triton_shard.job.events import WorkerLog
 from triton_shard.job.result import Totals
@@ -23,8 +23,6 @@ from triton_shard.server.gpus import utilisation
 from triton_shard.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_LONGEST_BACKOFF_SECONDS = 60
 
 
 class GenerateTask:
@@ -97,8 +95,8 @@ class GenerateTask:
                 log.warning("%s, since %s", "Connecting again" if replica.is_remote else "Restarting the server", error)
             if not self._pipeline.takers:
                 self._log.loading()
-            if replica.is_remote:  # Someone else has to bring it back.
-                await asyncio.sleep(min(2**feeder.failures - 2, _LONGEST_BACKOFF_SECONDS))
+            if replica.is_remote:
+                await asyncio.sleep(reconnect_seconds(feeder.failures))
 
     async def _give_up(self, error: ServerError) -> NoReturn:
         self._replicas_left -= 1
@@ -110,34 +108,19 @@ class GenerateTask:
 
     async def _generate(self, replica: Replica, feeder: Feeder, connection: Connection) -> NoReturn:
         assert self._fleet
-        takes_ids = connection.dialect.takes_ids
         # First with the settings as given, so that one which the server refuses is not pinned.
-        make_requests = partial(
-            RequestMaker, tokenizer=connection.tokenizer, check=connection.check, takes_ids=takes_ids
-        )
-        mode = make_requests(self._job.settings).prompts.describe()
+        mode = RequestMaker.for_server(self._job.settings, connection).prompts.describe()
         self._backlog.check_lease()
         self._job.establish(connection.served.identity)
         self._backlog.allow_publishing()
-        self._check_alike(connection)
+        self._first = self._first or connection
+        if replica.is_remote:
+            self._first.check_alike(connection)
         if not self._log.was_ever_ready:
             log.info(mode)
         self._announced_gpus[replica] = connection.served.num_gpus
         declared = self._job.given.server.gpus if replica.is_remote else None
         gpus = max(len(self._fleet.gpus), sum(self._announced_gpus.values())) if declared is None else declared
         self._log.ready(gpus)
-        self._pipeline.begin(self._job.settings, make_requests(self._job.settings), takes_ids=takes_ids)
+        self._pipeline.begin(self._job.settings, RequestMaker.for_server(self._job.settings, connection))
         await feeder.feed(connection, self._job.settings.job)
-
-    def _check_alike(self, connection: Connection) -> None:
-        first = self._first = self._first or connection
-        differences = {
-            "tokenizer": first.served.tokenizer != connection.served.tokenizer,
-            "dialect": first.signature.inputs != connection.signature.inputs,
-            "context": first.served.max_model_len != connection.served.max_model_len,
-        }
-        if self._job.given.remote.url and (different := [name for name, differs in differences.items() if differs]):
-            raise UsageError(
-                f"the servers at {first.url} and {connection.url} differ in their {' and '.join(different)}"
-                + ": give --max-model-len" * (different == ["context"])
-            )

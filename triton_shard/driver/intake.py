@@ -31,14 +31,12 @@ class _Prepared(NamedTuple):
 
 
 class Intake:
-    def __init__(self, settings: Settings, requests: RequestMaker, recorder: Recorder, *, takes_ids: bool) -> None:
+    def __init__(self, settings: Settings, requests: RequestMaker, recorder: Recorder) -> None:
         self.by_prefix = settings.job.order == "prefix"
         self.look_ahead: LookAhead[_Prepared] = LookAhead(MOST_ROWS if self.by_prefix else _ROWS_IN_FILE_ORDER)
         self._job_seed = settings.sampling.seed or 0
-        self._usual_max_tokens = settings.sampling.max_tokens
         self._requests = requests
         self._recorder = recorder
-        self._takes_ids = takes_ids
         self._sources: WeakValueDictionary[str, OpenShard] = WeakValueDictionary()  # The backlog keeps them open.
 
     async def add(self, rows: list[PendingRow]) -> None:
@@ -70,7 +68,7 @@ class Intake:
         def key_of(prompt: Prompt) -> bytes:
             return key if key and prompt is requests[0].prompt else prefix_key(prompt.ids)
 
-        return key, [Sample(pending, origin, each, requests[each], key_of(requests[each].prompt)) for each in numbers]
+        return key, [Sample((pending, origin), each, requests[each], key_of(requests[each].prompt)) for each in numbers]
 
     def _prepare(self, rows: list[PendingRow]) -> list[tuple[bytes, int, _Prepared]]:
         shard, maker = rows[0].source.shard, self._requests
@@ -82,18 +80,8 @@ class Intake:
             if isinstance(outcome, RowError):
                 requests, failure, samples = [], (outcome.code, str(outcome)), maker.samples_of_failed(row.fields)
             else:
-                requests, failure, samples = self._without_text(outcome), None, len(outcome)
-            place, name = shard.locate(row, by_name=True), row_id(row, shard.name, index)
+                requests, failure, samples = outcome, None, len(outcome)
+            place, name = shard.locate(row, by_name=True), row_id(row.fields, f"{shard.name}:{index}")
             origin = Origin(shard.name, index, place, name, maker.kept_input(row), samples)
-            key, max_tokens = b"", self._usual_max_tokens
-            if requests and self.by_prefix:
-                key, max_tokens = prefix_key(requests[0].prompt.ids), requests[0].sampling.max_tokens
-            prepared.append((key, max_tokens, _Prepared(row.line, row.size, origin, requests, failure)))
+            prepared.append((*maker.place_of(requests), _Prepared(row.line, row.size, origin, requests, failure)))
         return prepared
-
-    def _without_text(self, requests: list[Request]) -> list[Request]:
-        """It would take as much room again as the ids do."""
-        if not self._takes_ids:
-            return requests
-        bare = {id(each.prompt): Prompt(None, each.prompt.ids, each.prompt.truncated) for each in requests}
-        return [Request(bare[id(each.prompt)], each.sampling) for each in requests]

@@ -10,7 +10,6 @@ import json
 import statistics
 import tempfile
 import time
-from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +17,11 @@ from triton_shard.client.connection import Connection
 from triton_shard.driver.fleet import open_fleet
 from triton_shard.driver.job import run_job
 from triton_shard.driver.plan import Plan
-from triton_shard.driver.single import stream_prompt
+from triton_shard.driver.single import stream_request
 from triton_shard.errors import UsageError
 from triton_shard.job.saved_results import saved_lines
-from triton_shard.settings import InputSettings, OutputSettings, ServerSettings, Settings
+from triton_shard.messages import Request
+from triton_shard.settings import InputSettings, JobSettings, OutputSettings, Sampling, ServerSettings, Settings
 
 _PROBE_TOKENS = 24
 _USUAL_WIDTH = 256
@@ -75,9 +75,11 @@ def project(plan: Plan, settings: Settings) -> Projection:
 
 async def _time_a_step(connection: Connection) -> float:
     """This warms the engine up too, as a long job is."""
-    probe = Settings.of(max_tokens=_PROBE_TOKENS, ignore_eos=True)
-    async with aclosing(stream_prompt(connection, probe, "Once upon a time")) as pieces:
-        times = [time.monotonic() async for _ in pieces]
+    probe = Request(
+        connection.tokenizer.encode("Once upon a time"), Sampling(max_tokens=_PROBE_TOKENS, ignore_eos=True)
+    )
+    times: list[float] = []
+    await stream_request(connection, probe, JobSettings().stall_timeout, lambda _: times.append(time.monotonic()))
     return statistics.median([later - earlier for earlier, later in itertools.pairwise(times)] or [0])
 
 

@@ -32,7 +32,8 @@ class Recorder:
             (None, outcome) if isinstance(outcome, RowError) else (outcome, check_output(request.sampling, outcome))
         )
         seed, truncated = request.sampling.seed, request.prompt.truncated
-        self._append(sample.pending, sample.origin, sample.number, seed, output, error, truncated=truncated)
+        pending, origin = sample.row
+        self._append(pending, origin, sample.number, seed, output, error, truncated=truncated)
 
     def record_unsent(self, pending: PendingRow, origin: Origin, number: int, seed: int, error: RowError) -> None:
         self._append(pending, origin, number, seed, None, error, truncated=False)

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _CHECK_SECONDS = 0.5
 _DYING_SECONDS = 3
+_LONGEST_BACKOFF_SECONDS = 60
 
 
 class Replica:
@@ -81,6 +82,11 @@ class Replica:
             await asyncio.sleep(_CHECK_SECONDS)
             if self.server:
                 self.server.check()
+
+
+def reconnect_seconds(failures: int) -> float:
+    """How long to leave a server at `--url`, which someone else has to bring back."""
+    return float(min(2**failures - 2, _LONGEST_BACKOFF_SECONDS))
 
 
 def run_on_a_loop(work: Callable[[], Awaitable[T]]) -> T:

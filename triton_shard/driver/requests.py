@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from triton_shard.client.connection import Connection
 from triton_shard.driver.prompts import PromptMaker, parsed_cell
 from triton_shard.errors import ErrorCode, RowError, UsageError
 from triton_shard.job.result import kept_input, sample_seed
@@ -13,6 +14,7 @@ from triton_shard.messages import Draft, Prompt, Request
 from triton_shard.settings import MOST_SAMPLES, Sampling, Settings
 from triton_shard.shards.openai_batch import is_batch_row, translate
 from triton_shard.shards.row import Row, field_value
+from triton_shard.text.prefixes import prefix_key
 from triton_shard.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -33,7 +35,7 @@ def _or_error(function: Callable[..., T], *arguments: Any) -> T | RowError:
 
 
 class RequestMaker:
-    """`check` raises `RowError` for sampling that the server cannot honour."""
+    """`check` raises `RowError` for sampling that the server cannot honour. `takes_ids` is None with no server."""
 
     def __init__(
         self,
@@ -41,9 +43,10 @@ class RequestMaker:
         tokenizer: Tokenizer,
         check: Callable[[Sampling], None] = lambda sampling: sampling.refuse(unsupported=()),
         *,
-        takes_ids: bool = True,
+        takes_ids: bool | None = None,
     ) -> None:
         self.tokenizer = tokenizer
+        self._by_prefix = settings.job.order == "prefix"
         self.prompts = PromptMaker(settings, tokenizer)
         self._sampling = settings.sampling
         self._set_by_job = {
@@ -57,6 +60,16 @@ class RequestMaker:
             check(self._sampling)
         except RowError as error:
             raise UsageError(str(error)) from error
+
+    @classmethod
+    def for_server(cls, settings: Settings, connection: Connection) -> "RequestMaker":
+        return cls(settings, connection.tokenizer, connection.check, takes_ids=connection.dialect.takes_ids)
+
+    def place_of(self, requests: list[Request]) -> tuple[bytes, int]:
+        """What orders a row in the look-ahead: its prefix key, and the most tokens that it may generate."""
+        if requests and self._by_prefix:
+            return prefix_key(requests[0].prompt.ids), requests[0].sampling.max_tokens
+        return b"", self._sampling.max_tokens
 
     def make(self, fields: dict[str, Any], seed_of: SeedOf) -> list[Request]:
         """Raises `RowError` for a row that cannot run. `seed_of` gives a sample's seed, unless the row has its own."""
@@ -132,7 +145,9 @@ class RequestMaker:
         return sampling
 
     def _sendable(self, prompt: Prompt) -> Prompt:
-        if prompt.text is not None or self._takes_ids:
+        if self._takes_ids:  # In the look-ahead, the text would take as much room again as the ids do.
+            return Prompt(None, prompt.ids, prompt.truncated)
+        if prompt.text is not None or self._takes_ids is None:
             return prompt
         text = self.tokenizer.spell_out(prompt.ids)
         if self.tokenizer.encode(text).ids != prompt.ids:

@@ -1,16 +1,14 @@
 """One sample on its way through the driver."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from triton_shard.driver.open_shard import PendingRow
-from triton_shard.job.result import Origin
 from triton_shard.messages import Request
 
 
 @dataclass(eq=False, slots=True)
 class Sample:
-    pending: PendingRow
-    origin: Origin
+    row: Any  # Whatever its supply needs to record it.
     number: int
     request: Request
     key: bytes  # See `prefix_key`.

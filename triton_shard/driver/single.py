@@ -1,35 +1,39 @@
-"""One prompt, streamed."""
+"""One request by itself, streamed."""
 
-from collections.abc import AsyncGenerator
-
-import msgspec
+from collections.abc import Callable
 
 from triton_shard.client.connection import Connection
-from triton_shard.client.streams import Rejection
-from triton_shard.driver.requests import RequestMaker
+from triton_shard.client.streams import Rejection, Stream
+from triton_shard.driver.replica import first_to_end
+from triton_shard.driver.stall import watch_for_stall
 from triton_shard.errors import RowError, ServerError
-from triton_shard.messages import Output
-from triton_shard.settings import Settings
+from triton_shard.messages import Output, Request
 from triton_shard.text.constraints import check_output
 
+OnPiece = Callable[[Output], None]
 
-async def stream_prompt(connection: Connection, settings: Settings, prompt: str) -> AsyncGenerator[Output, None]:
-    """Closing the iterator early cancels the request."""
-    maker = RequestMaker(settings, connection.tokenizer, connection.check, takes_ids=connection.dialect.takes_ids)
-    [request] = maker.make({"prompt": prompt}, lambda _: settings.sampling.seed)
-    text = ""
+
+async def stream_request(
+    connection: Connection, request: Request, stall_timeout: float, on_piece: OnPiece = lambda _: None
+) -> Output:
+    """Returns the whole completion. Cancelling this cancels the request."""
     with connection.stream(in_pieces=True) as stream:
         stream.send(None, request)
-        while True:
-            [(_, piece)] = await stream.receive()
-            if isinstance(piece, RowError):
-                raise piece
-            if isinstance(piece, Rejection):
-                raise ServerError(piece.message)
-            assert isinstance(piece, Output)
-            yield piece
-            text += piece.text
-            if piece.finish_reason:
-                if error := check_output(request.sampling, msgspec.structs.replace(piece, text=text)):
-                    raise error
-                return
+        whole = await first_to_end(_collect(stream, on_piece), watch_for_stall(connection, stream, stall_timeout))
+    if error := check_output(request.sampling, whole):
+        raise error
+    return whole
+
+
+async def _collect(stream: Stream[None], on_piece: OnPiece) -> Output:
+    pieces: list[Output] = []
+    while not (pieces and pieces[-1].finish_reason):
+        [(_, piece)] = await stream.receive()
+        if isinstance(piece, RowError):
+            raise piece
+        if isinstance(piece, Rejection):
+            raise ServerError(piece.message)
+        assert isinstance(piece, Output)
+        on_piece(piece)
+        pieces.append(piece)
+    return Output.joined(pieces)

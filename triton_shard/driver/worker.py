@@ -155,8 +155,7 @@ class Worker:
 
     def _saved(self, *, is_idle: bool) -> None:
         self._last_save = time.monotonic()
-        if self._log.was_ever_ready:
-            self._on_progress(self._log)
+        self._on_progress(self._log)
         if self._options.watch and is_idle and self._rows_in_stats != self._log.totals.rows_processed:
             self._rows_in_stats = self._log.totals.rows_processed
             write_stats(self._folder)

@@ -9,26 +9,26 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from triton_shard.files import sync
-from triton_shard.job.result import Result, Totals
+from triton_shard.job.result import ResultLine, Totals
 
 _MISSING = -1
 _OFFSET_BITS = 44  # A place is a journal's number, then an offset in it.
 _FAILED, _CUT = 1, 2
 
 
-def encode_entry(result: Result) -> bytes:
+def encode_entry(result: ResultLine) -> bytes:
     """`CRC ROW SAMPLE SAMPLES OUTCOME INPUT_TOKENS OUTPUT_TOKENS RECORD`"""
     body = b"%d %d %d %s %d %d %s" % (*result[:3], result.outcome.encode(), *result[4:])
     return b"%08x %s" % (zlib.crc32(body), body)
 
 
-def _decode_entry(line: bytes) -> Result | None:
+def _decode_entry(line: bytes) -> ResultLine | None:
     """None for a line that a kill or a full disk has damaged."""
     body = line[9:]
     if not line.endswith(b"\n") or line[:9] != b"%08x " % zlib.crc32(body):
         return None
     row, sample, samples, reason, tokens_in, tokens_out, record = body.split(b" ", 6)
-    return Result(int(row), int(sample), int(samples), reason.decode(), int(tokens_in), int(tokens_out), record)
+    return ResultLine(int(row), int(sample), int(samples), reason.decode(), int(tokens_in), int(tokens_out), record)
 
 
 class Journal:
@@ -69,7 +69,7 @@ class Journal:
             return False
         return sample >= self._samples[row] or self._places[first + sample] != _MISSING
 
-    def append(self, result: Result, also: Totals) -> None:
+    def append(self, result: ResultLine, also: Totals) -> None:
         """Counts the result in `also` too."""
         line = encode_entry(result)
         self._unwritten.append(line)
@@ -91,7 +91,7 @@ class Journal:
     def is_complete(self, rows: int) -> bool:
         return len(self._marks) == self.totals.rows_processed == rows
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[ResultLine]:
         """In input order. All must have been flushed."""
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("rb")) for path in self._files]
@@ -104,7 +104,7 @@ class Journal:
                             raise OSError(f"{file.name} has been damaged")
                         yield result
 
-    def _note(self, result: Result, place: int, *sums: Totals) -> None:
+    def _note(self, result: ResultLine, place: int, *sums: Totals) -> None:
         row = result.row
         for _ in range(len(self._marks), row + 1):
             self._first_place.append(_MISSING)

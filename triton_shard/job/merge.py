@@ -56,16 +56,8 @@ def merge(
     ):
         raise UsageError(f"{file} would be in the place of the job's own results: merge to another folder")
     destination.check()
-    if (manifest := read_manifest(folder)) and manifest.task != "generate":
-        raise UsageError(f"{folder.root} holds token files, which have no rows to merge")
-    statuses = read_statuses(folder)
-    unfinished = [shard for shard, status in statuses.items() if status.state != "finished"]
-    if unfinished and not partial:
-        raise NotFinishedError(
-            f"{len(unfinished):,} of {len(statuses):,} shards are not finished: {some_of(unfinished)}. "
-            "Run the job again, or merge what there is with --partial."
-        )
-    merged = Merged(len(statuses), len(statuses) - len(unfinished))
+    names, unfinished = shards_to_read(folder, partial=partial)
+    merged = Merged(len(names), len(names) - len(unfinished))
 
     with destination.writing() as staged:
         # A table takes two passes, which must see the same rows of a shard that a worker is still adding to.
@@ -81,16 +73,30 @@ def merge(
                 else:
                     yield from saved_lines(folder.shard(shard), must_be_finished=True)
 
-        write = _writer(folder, name, suffix, lambda: lines(statuses))
+        write = _writer(folder, name, suffix, lambda: lines(names))
         if per_shard:
             staged.mkdir()
-            for shard in statuses:
+            for shard in names:
                 path = staged / (shard.removesuffix(".jsonl") + suffix)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write(path, _counted(lines([shard]), merged))
         else:
-            write(staged, _counted(lines(statuses), merged))
+            write(staged, _counted(lines(names), merged))
     return merged
+
+
+def shards_to_read(folder: JobFolder, *, partial: bool) -> tuple[list[str], list[str]]:
+    """All shards' names in input order, and the unfinished ones', which only `partial` allows."""
+    if (manifest := read_manifest(folder)) and manifest.task != "generate":
+        raise UsageError(f"{folder.root} holds token files, which have no rows to merge")
+    statuses = read_statuses(folder)
+    unfinished = [shard for shard, status in statuses.items() if status.state != "finished"]
+    if unfinished and not partial:
+        raise NotFinishedError(
+            f"{len(unfinished):,} of {len(statuses):,} shards are not finished: {some_of(unfinished)}. "
+            "Run the job again, or merge what there is with --partial."
+        )
+    return list(statuses), unfinished
 
 
 def write_trial(folder: JobFolder, rows: int) -> None:

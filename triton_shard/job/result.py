@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from triton_shard.shards.row import Row, field_value, find_field
 _dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class Result(NamedTuple):
+class ResultLine(NamedTuple):
     row: int
     sample: int
     samples: int  # That its row has.
@@ -77,7 +77,7 @@ class Origin(NamedTuple):
 
 def make_result(
     origin: Origin, sample: int, seed: int | None, output: Output | None, error: RowError | None, extras: dict[str, Any]
-) -> Result:
+) -> ResultLine:
     """An error with an output is about that output, which is kept."""
     output = output or Output("", None, 0, 0)
     finish_reason = "error" if error else str(output.finish_reason)
@@ -96,12 +96,12 @@ def make_result(
     # an id may hold, comes out of `backslashreplace` as the JSON escape that it came in as.
     line = f'{head[:-1]}, "input": {origin.input}, {_dumps(fields | extras)[1:]}\n'.encode(errors="backslashreplace")
     outcome = outcome_of(finish_reason, error.code.value if error else None)
-    return Result(origin.index, sample, origin.samples, outcome, output.input_tokens, output.output_tokens, line)
+    return ResultLine(origin.index, sample, origin.samples, outcome, output.input_tokens, output.output_tokens, line)
 
 
-def row_id(row: Row, shard: str, index: int) -> Any:
+def row_id(fields: Mapping[str, Any], otherwise: Any) -> Any:
     for name in ("id", "custom_id"):
         with suppress(RowError):
-            if (given := field_value(row.fields, name)) not in (None, ""):
+            if (given := field_value(fields, name)) not in (None, ""):
                 return given
-    return f"{shard}:{index}"
+    return otherwise

@@ -10,7 +10,7 @@ from triton_shard.compression import ZSTD, zstd
 from triton_shard.errors import NotFinishedError, UsageError
 from triton_shard.job.folder import ShardPaths
 from triton_shard.job.journal import Journal
-from triton_shard.job.result import Result, outcome_of
+from triton_shard.job.result import ResultLine, outcome_of
 from triton_shard.job.shard_status import read_status
 
 _TRIES = 5
@@ -34,13 +34,13 @@ def saved_lines(paths: ShardPaths, *, must_be_finished: bool = False) -> Iterato
     return iter(())
 
 
-def published_results(paths: ShardPaths) -> Iterator[Result]:
+def published_results(paths: ShardPaths) -> Iterator[ResultLine]:
     records = ((json.loads(line), line) for line in saved_lines(paths))
     for row, group in itertools.groupby(records, lambda pair: pair[0]["row"]):
         samples = list(group)
         for record, line in samples:
             counts = record["input_tokens"], record["output_tokens"]
-            yield Result(
+            yield ResultLine(
                 row,
                 record["sample"],
                 len(samples),

@@ -1,5 +1,7 @@
 """Deploys a built TensorRT-LLM engine, with its tokenizer beside it, on NVIDIA's backend."""
 
+import importlib.metadata
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,6 +28,7 @@ class BuiltEngine:
     world_size: int
     max_model_len: int | None
     reuses_blocks: bool
+    version: str | None
 
     @classmethod
     def read(cls, folder: Path) -> "BuiltEngine":
@@ -41,7 +44,7 @@ class BuiltEngine:
             in_and_out = (build.get("max_input_len") or 0) + (build.get("max_output_len") or 0)
             plugins: dict[str, Any] = build.get("plugin_config") or config.get("plugin_config") or {}
             length = int(build.get("max_seq_len") or in_and_out) or None
-            return cls(int(world_size), length, bool(plugins.get("use_paged_context_fmha")))
+            return cls(int(world_size), length, bool(plugins.get("use_paged_context_fmha")), config.get("version"))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise UsageError(f"{folder / 'config.json'} is not that of a TensorRT-LLM engine: {error!r}") from error
 
@@ -52,6 +55,7 @@ def is_engine_folder(folder: Path) -> bool:
 
 def deploy(checkpoint: Checkpoint, settings: ServerSettings) -> Deployment:
     built = BuiltEngine.read(checkpoint.folder)
+    _check_version(checkpoint.source, built.version)
     if settings.tp not in (None, built.world_size):
         raise UsageError(f"--tp {settings.tp} is not what {checkpoint.source} was built for: use {built.world_size}")
     if settings.max_model_len and built.max_model_len and settings.max_model_len > built.max_model_len:
@@ -75,6 +79,17 @@ def deploy(checkpoint: Checkpoint, settings: ServerSettings) -> Deployment:
         tokenizer=str(checkpoint.folder),
         max_model_len=built.max_model_len,
     )
+
+
+def _check_version(source: str, built_with: str | None) -> None:
+    """The backend would fail after minutes of loading, with an error about serialization."""
+    with suppress(importlib.metadata.PackageNotFoundError):
+        installed = importlib.metadata.version("tensorrt_llm")
+        if str(built_with).split(".")[:2] != installed.split(".")[:2]:
+            raise UsageError(
+                f"{source} was built with TensorRT-LLM {built_with or 'of an early release'}, and this image has "
+                f"{installed}. Use NVIDIA's image for that version, or build the engine again."
+            )
 
 
 def _lay_out(parameters: dict[str, str], repository: Path) -> Path:

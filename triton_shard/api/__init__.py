@@ -1,0 +1,1 @@
+"""What `import triton_shard` gives."""

@@ -1,0 +1,1 @@
+"""What the Cog predictor needs to stand in for cog-triton."""

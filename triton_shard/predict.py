@@ -81,7 +81,7 @@ class Runner(BaseRunner):
         on_cancel(lambda: news.put(cog.CancelationException()))
         logs_speed = log_performance_metrics or bool(os.getenv("LOG_PERFORMANCE_METRICS"))
         # Only in this context does Cog know which prediction a log line or a metric is of.
-        report = partial(contextvars.copy_context().run, self._report, logs_speed)
+        report = partial(contextvars.copy_context().run, partial(self._report, logs_speed))
         return self._stream(text, settings, news, report)  # type: ignore[return-value]
 
     def _stream(

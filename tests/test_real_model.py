@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -69,6 +70,20 @@ def test_a_full_kv_cache_changes_nothing(url, run_rows):
     cramped = run_rows(*rows, dtype="float32", kv_cache_tokens=256, max_tokens=70, ignore_eos=True)
     assert list(map(measured, cramped)) == list(map(measured, roomy))
     assert (cramped[0]["text"], cramped[1]["output_tokens"]) == (PASSAGE[:104], 70)
+
+
+@pytest.mark.parametrize("order", ["prefix", "file"])
+def test_prompts_that_continue_an_earlier_text_do_not_disturb_each_other(url, run_rows, order):
+    chance, words = random.Random(order), PASSAGE.split()
+    texts = [" ".join([order, *words[:length]]) for length in (3, 33)]
+    for _ in range(3):
+        prompts = [" ".join([text, *chance.sample(words, chance.choice([1, 3, 30]))]) for text in texts for _ in "abc"]
+        prompts = [*texts, *prompts, *prompts[:2]]
+        rows = [{"prompt": each, "sampling_params": {"max_tokens": chance.choice([1, 1, 3])}} for each in prompts]
+        for result in (results := run_rows(*rows, url=url, order=order, logprobs=True)):
+            ids, given = ([token[name] for token in result["logprobs"]] for name in ("id", "logprob"))
+            assert given == pytest.approx(reference.logprobs(result["input"]["prompt"], ids), abs=0.01)
+        texts = [each["input"]["prompt"] + each["text"] for each in chance.sample(results, 3)]
 
 
 def test_extreme_parameters_do_not_harm_the_batch(url, run_rows):

@@ -16,6 +16,7 @@ import openvino_genai as genai
 
 from triton_shard.engines.kv_forecast import KvForecast, Tenant
 from triton_shard.engines.openvino_pipeline import BLOCK_TOKENS, build_pipeline
+from triton_shard.engines.part_blocks import Claims, End, PartBlocks, clash, end_of
 from triton_shard.engines.protocol import Advance
 from triton_shard.errors import ErrorCode, RowError
 from triton_shard.messages import HostedModel
@@ -39,7 +40,12 @@ class _Sequence:
     handle: Any = None
     prefilled: bool = False
     new_blocks: Sequence[int] = ()  # Of its prompt, that no running request had when it was admitted.
+    claims: Claims = field(default_factory=dict)  # Until its second token, by which it has the block to itself.
     replayed: int = 0  # Of `generated`, since it was last admitted.
+
+    @property
+    def end(self) -> End:
+        return end_of(self.prompt_ids, self.generated[: self.replayed] if self.grammar else self.generated)
 
     @property
     def unread(self) -> int:
@@ -69,6 +75,7 @@ class OpenVinoEngine:
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Sequence] = {}
         self._forecast = KvForecast(self._pipeline.kv_blocks, BLOCK_TOKENS)
+        self._part_blocks = PartBlocks(self._pipeline.kv_blocks, BLOCK_TOKENS)
         self._pipeline_ids = itertools.count()
         self._grammars: dict[int, str | None] = {}  # By hash: why the pipeline refused one, or None if it took it.
         self._on_trial: int | None = None  # The one running request whose grammar is new.
@@ -82,6 +89,7 @@ class OpenVinoEngine:
         self._waiting.pop(request_id, None)
         if sequence := self._running.pop(request_id, None):
             sequence.handle.cancel()
+            self._part_blocks.note(sequence.end)
             self._forecast.release(request_id, has_ended=True)
 
     def step(self) -> Iterator[Advance]:
@@ -104,6 +112,7 @@ class OpenVinoEngine:
                 yield Advance(request_id)
 
     def _advance(self, request_id: int, sequence: _Sequence, output: Any) -> Advance:
+        sequence.claims = {} if sequence.prefilled else sequence.claims
         token_ids, sequence.prefilled = output.generated_ids, True
         repeats = 0
         if sequence.grammar:
@@ -119,6 +128,7 @@ class OpenVinoEngine:
         )
 
     def _requeue(self, request_id: int) -> None:
+        self._part_blocks.note(self._running[request_id].end)
         self._waiting[request_id] = self._running.pop(request_id)
         self._waiting.move_to_end(request_id, last=False)
         self._forecast.release(request_id, has_ended=False)
@@ -137,6 +147,7 @@ class OpenVinoEngine:
             return
         step_tokens = sum(sequence.unread for sequence in self._running.values())
         in_the_making = {block for each in self._running.values() if not each.prefilled for block in each.new_blocks}
+        ends = {sequence.end for sequence in self._running.values()}
         while self._waiting and step_tokens < self._pipeline.step_tokens:
             request_id, sequence = next(iter(self._waiting.items()))
             if is_new := sequence.grammar and hash(sequence.grammar) not in self._grammars:
@@ -153,15 +164,19 @@ class OpenVinoEngine:
             # A block that is still being computed would not be found in the cache, and be computed twice.
             if not in_the_making.isdisjoint(tenant.blocks) or not self._forecast.has_room_for(tenant):
                 return
+            # A grammar starts from its beginning, so a constrained request has to make its tokens again.
+            kept = [] if sequence.grammar else sequence.generated
+            token_ids = [*sequence.prompt_ids, *kept]
+            sequence.claims = self._part_blocks.claims(token_ids, ends)
+            if sequence.claims and any(clash(sequence.claims, each.claims) for each in self._running.values()):
+                return
+            self._part_blocks.note(end_of(token_ids), *sequence.claims)
             sequence.new_blocks = self._forecast.unshared_blocks(tenant)
             in_the_making.update(sequence.new_blocks)
             step_tokens += sequence.unread
             self._forecast.admit(request_id, tenant)
-            # A grammar starts from its beginning, so a constrained request has to make its tokens again.
-            kept = [] if sequence.grammar else sequence.generated
-            token_ids = openvino.Tensor(np.array([[*sequence.prompt_ids, *kept]], dtype=np.int64))
-            config = self._config(sequence, len(kept))
-            sequence.handle = self._batcher.add_request(next(self._pipeline_ids), token_ids, config)
+            tensor, config = openvino.Tensor(np.array([token_ids], dtype=np.int64)), self._config(sequence, len(kept))
+            sequence.handle = self._batcher.add_request(next(self._pipeline_ids), tensor, config)
             sequence.prefilled, sequence.replayed = False, 0
             self._running[request_id] = self._waiting.pop(request_id)
             self._on_trial = request_id if is_new else self._on_trial

@@ -43,7 +43,7 @@ def prompt_lookup(model, tokenizer, jobs):
     from triton_shard.engines.openvino_pipeline import pipeline_options
 
     for speculation in ({}, {"num_assistant_tokens": 3, "max_ngram_size": 3}):
-        scheduler, properties = pipeline_options(model)
+        scheduler, properties = pipeline_options(model, kv_tokens=65_536)
         properties |= {"prompt_lookup": True} if speculation else {}
         batcher = genai.ContinuousBatchingPipeline(model.weights, scheduler, "CPU", properties)
         for job, rows in jobs.items():

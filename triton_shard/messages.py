@@ -79,6 +79,7 @@ class Announcement(msgspec.Struct, frozen=True):
     num_gpus: int
     unsupported: tuple[str, ...]  # Sampling settings.
     kv_cache_tokens: int | None = None
+    joins_twins: bool = False  # Of equal prompts that arrive together, the engine reads one.
 
 
 class HostedModel(msgspec.Struct, frozen=True):

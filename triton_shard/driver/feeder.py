@@ -52,6 +52,7 @@ class Feeder:
             job.concurrency,
             holds_followers=job.order == "prefix",
             start_news=connection.start_news,
+            joins_twins=connection.served.joins_twins,
         )
         self._supply.takers.append(self)
         try:

@@ -38,8 +38,15 @@ class Window:
     """`holds_followers` is prefix order."""
 
     def __init__(
-        self, kv_tokens: int | None, concurrency: int | None, *, holds_followers: bool, start_news: StartNews = "free"
+        self,
+        kv_tokens: int | None,
+        concurrency: int | None,
+        *,
+        holds_followers: bool,
+        start_news: StartNews = "free",
+        joins_twins: bool = False,
     ) -> None:
+        self._joins_twins = joins_twins
         self.in_flight: dict[Sample, _Flight] = {}
         self.prompt_tokens = self.reused_tokens = 0
         self.is_hungry = False  # It has room, and found no sample for it.
@@ -90,8 +97,13 @@ class Window:
             blocks = blocks_of(sample.key)
             computed, known = self._cache.look_up(blocks)
             on_their_way = min(known * BLOCK_TOKENS, len(sample.request.prompt.ids)) - computed * BLOCK_TOKENS
-            if self._holds_followers and on_their_way >= _WORTH_WAITING_TOKENS:
-                self._queued[self._cache.leader_of(blocks[known - 1])].followers.append(source.popleft())
+            follows = self._holds_followers and on_their_way >= _WORTH_WAITING_TOKENS
+            leader = self._cache.leader_of(blocks[known - 1]) if follows else None
+            if leader and self._joins_twins and leader.request.prompt is sample.request.prompt:
+                sending.append(source.popleft())
+                self._note_sent(sample, blocks, known, known)
+            elif leader:
+                self._queued[leader].followers.append(source.popleft())
                 self._held += 1
                 self._most_output += sample.request.sampling.max_tokens
             elif self._is_queue_full():

@@ -36,6 +36,7 @@ class _Sequence:
     grammar: tuple[str, str] | None  # The name of a `StructuredOutputConfig` argument, and its value.
     seed: int
     tenant: Tenant
+    prompt_hash: int
     generated: list[int] = field(default_factory=list)
     handle: Any = None
     prefilled: bool = False
@@ -63,6 +64,7 @@ class OpenVinoEngine:
     """
 
     num_gpus = 0
+    joins_twins = True
     # OpenVINO adds these to a negative logit instead of subtracting them, which rewards the repeats.
     unsupported = ("presence_penalty", "frequency_penalty")
 
@@ -83,7 +85,8 @@ class OpenVinoEngine:
     def add(self, request_id: int, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]) -> None:
         seed = random.getrandbits(32) if sampling.seed is None else sampling.seed
         tenant = self._forecast.tenant(prompt_ids, sampling.max_tokens)
-        self._waiting[request_id] = _Sequence(prompt_ids, sampling, stop_ids, _grammar(sampling), seed, tenant)
+        grammar, prompt_hash = _grammar(sampling), hash(tuple(prompt_ids))
+        self._waiting[request_id] = _Sequence(prompt_ids, sampling, stop_ids, grammar, seed, tenant, prompt_hash)
 
     def abort(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
@@ -148,8 +151,12 @@ class OpenVinoEngine:
         step_tokens = sum(sequence.unread for sequence in self._running.values())
         in_the_making = {block for each in self._running.values() if not each.prefilled for block in each.new_blocks}
         ends = {sequence.end for sequence in self._running.values()}
-        while self._waiting and step_tokens < self._pipeline.step_tokens:
-            request_id, sequence = next(iter(self._waiting.items()))
+        being_read = {each.prompt_hash for each in self._running.values() if not each.prefilled}
+        for request_id, sequence in list(self._waiting.items()):
+            if step_tokens >= self._pipeline.step_tokens:
+                return
+            if sequence.prompt_hash in being_read:  # Just after its twin's first token, it finds all of it cached.
+                continue
             if is_new := sequence.grammar and hash(sequence.grammar) not in self._grammars:
                 if (tried := self._running.get(self._on_trial)) and not tried.prefilled:  # type: ignore[arg-type]
                     return
@@ -173,6 +180,7 @@ class OpenVinoEngine:
             self._part_blocks.note(end_of(token_ids), *sequence.claims)
             sequence.new_blocks = self._forecast.unshared_blocks(tenant)
             in_the_making.update(sequence.new_blocks)
+            being_read.add(sequence.prompt_hash)
             step_tokens += sequence.unread
             self._forecast.admit(request_id, tenant)
             tensor, config = openvino.Tensor(np.array([token_ids], dtype=np.int64)), self._config(sequence, len(kept))

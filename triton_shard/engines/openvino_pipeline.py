@@ -33,12 +33,9 @@ def _arithmetic(model: HostedModel) -> str:
     return cpu_dtype() if model.identity.dtype == "int8" else str(model.identity.dtype)
 
 
-def pipeline_options(model: HostedModel) -> tuple[Any, dict[str, object]]:
+def pipeline_options(model: HostedModel, kv_tokens: int) -> tuple[Any, dict[str, object]]:
     """An engine argument sets the `SchedulerConfig` field of its name, or else a property of OpenVINO's CPU plugin."""
-    config = read_model_config(Path(model.weights))
     precision = _PRECISIONS[_arithmetic(model)]
-    kv_tokens = cpu_kv_tokens(model, config, _arithmetic(model))
-
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
     scheduler.max_num_batched_tokens = _DEFAULT_STEP_TOKENS
@@ -63,8 +60,8 @@ def pipeline_options(model: HostedModel) -> tuple[Any, dict[str, object]]:
 def build_pipeline(model: HostedModel) -> Pipeline:
     config = read_model_config(Path(model.weights))
     longest = checked_lengths(model, config)
-    scheduler, properties = pipeline_options(model)
     kv_tokens = cpu_kv_tokens(model, config, _arithmetic(model))
+    scheduler, properties = pipeline_options(model, kv_tokens)
     batcher = genai.ContinuousBatchingPipeline(model.weights, scheduler, "CPU", properties)
     # The first step finishes the loading: it repacks the weights and makes the cache.
     batcher.generate([openvino.Tensor(np.zeros((1, 2), np.int64))], [genai.GenerationConfig(max_new_tokens=1)])

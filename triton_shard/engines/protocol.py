@@ -22,6 +22,7 @@ class Engine(Protocol):
 
     One thread makes all calls. Any exception but a `RowError` from `add` ends the server. An engine that knows the
     size of its KV cache may give it as `kv_cache_tokens`, which the driver then keeps its shared prefixes within.
+    One that reads only one of several equal prompts says so by `joins_twins`, and is sent a row's samples together.
     """
 
     max_model_len: int

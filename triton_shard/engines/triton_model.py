@@ -23,9 +23,9 @@ class TritonPythonModel:
         model = msgspec.json.decode((folder / "model.json").read_bytes(), type=HostedModel)
         engine: Engine = pkgutil.resolve_name(model.engine_class)(model)
         tokenizer = Tokenizer(read_tokenizer_spec(Path(model.tokenizer)), engine.max_model_len)
-        kv_cache_tokens = getattr(engine, "kv_cache_tokens", None)
+        optional = {name: getattr(engine, name) for name in ("kv_cache_tokens", "joins_twins") if hasattr(engine, name)}
         self._announcement = Announcement(
-            model.identity, tokenizer.spec, engine.max_model_len, engine.num_gpus, engine.unsupported, kv_cache_tokens
+            model.identity, tokenizer.spec, engine.max_model_len, engine.num_gpus, engine.unsupported, **optional
         )
         self._sessions = Sessions()
         self._loop = HostLoop(engine, tokenizer)

@@ -7,9 +7,8 @@ from hypothesis import settings as hypothesis_settings
 from tests import scripted_engine, tiny_model
 from tests.archives import MODEL_TAR
 from tests.file_server import serving
-from tests.support import events, read_lines, write_rows
+from tests.support import events, open_replica, read_lines, write_rows
 from triton_shard.config import ENVIRONMENT_PREFIX
-from triton_shard.driver.fleet import open_replica
 from triton_shard.driver.job import run_job
 from triton_shard.settings import Settings
 

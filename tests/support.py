@@ -17,6 +17,7 @@ import numpy as np
 import tritonclient.grpc as triton
 
 from triton_shard import Client
+from triton_shard.driver.fleet import open_fleet
 from triton_shard.driver.job import run_job
 from triton_shard.driver.prompts import read_options
 from triton_shard.job.folder import JobFolder
@@ -43,6 +44,12 @@ def started(*arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def open_replica(settings):
+    with open_fleet(settings, most_replicas=1) as fleet:
+        yield fleet.replicas[0]
 
 
 def on_a_terminal(*arguments):

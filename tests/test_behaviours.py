@@ -15,8 +15,7 @@ import pytest
 
 from tests import reference, tensorrt_llm
 from tests.reference import PASSAGE, greedy, measured
-from tests.support import stream
-from triton_shard.driver.fleet import open_replica
+from tests.support import open_replica, stream
 from triton_shard.driver.replica import first_to_end
 from triton_shard.driver.single import stream_request
 from triton_shard.messages import Output, Request

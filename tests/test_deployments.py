@@ -10,8 +10,8 @@ import pytest
 
 from tests import fake_gpus, tensorrt_llm, tiny_model
 from tests.fake_gpus import GIB, uuid_of
-from tests.support import ROOT, cli, events, eventually, flags
-from triton_shard.driver.fleet import identify_model, make_fleet, open_replica
+from tests.support import ROOT, cli, events, eventually, flags, open_replica
+from triton_shard.driver.fleet import identify_model, make_fleet
 from triton_shard.errors import UsageError
 from triton_shard.server.choice import choose_deployment
 from triton_shard.server.doctor import examine

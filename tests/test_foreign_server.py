@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 from tests import tiny_model
-from tests.support import ROOT, run, saved_rows, stream, write_rows
-from triton_shard.driver.fleet import open_replica
+from tests.support import ROOT, open_replica, run, saved_rows, stream, write_rows
 from triton_shard.errors import ServerError, UsageError
 from triton_shard.settings import Settings
 

@@ -16,8 +16,7 @@ from openai.types.chat import ChatCompletion
 
 from tests import reference
 from tests.reference import PASSAGE, measured
-from tests.support import ROOT, cli, read_lines
-from triton_shard.driver.fleet import open_replica
+from tests.support import ROOT, cli, open_replica, read_lines
 from triton_shard.errors import UsageError
 from triton_shard.settings import DEFAULT_MODEL, Settings
 from triton_shard.weights.cache import WeightsCache

@@ -15,9 +15,8 @@ import trustme
 from tests import fake_gpus
 from tests.conftest import scripted_in
 from tests.scripted_engine import script
-from tests.support import cli, eventually, read_lines, run, texts, write_rows
+from tests.support import cli, eventually, open_replica, read_lines, run, texts, write_rows
 from triton_shard.client.channel import Endpoint
-from triton_shard.driver.fleet import open_replica
 from triton_shard.errors import ServerError, UsageError
 from triton_shard.settings import Settings
 

@@ -115,6 +115,13 @@ def test_followers_wait_for_their_leader_at_each_depth_while_other_rows_go():
     assert (window.prompt_tokens, window.reused_tokens) == (13 * BLOCK_TOKENS, 5 * BLOCK_TOKENS)
 
 
+@pytest.mark.parametrize("joins_twins", [False, True])
+def test_a_rows_samples_go_together_only_to_an_engine_that_joins_them(joins_twins):
+    window, first = Window(None, None, holds_followers=True, joins_twins=joins_twins), sample((1, 1))
+    rows = [first, Sample(first.row, 1, first.request, first.key), sample((1, 2))]
+    assert sent(window, offering(rows)) == rows[: 1 + joins_twins]
+
+
 def test_followers_are_let_go_when_nothing_else_keeps_the_engine_busy():
     window, rows = Window(None, None, holds_followers=True, start_news="never"), [sample((1, 1)), sample((1, 2))]
     take = offering(rows)

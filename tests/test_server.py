@@ -14,8 +14,7 @@ import psutil
 import pytest
 
 from tests.scripted_engine import script
-from tests.support import cli, eventually, flags, read_lines, started, write_rows
-from triton_shard.driver.fleet import open_replica
+from tests.support import cli, eventually, flags, open_replica, read_lines, started, write_rows
 from triton_shard.errors import ServerError
 from triton_shard.server.health import wait_until_ready
 from triton_shard.server.mpirun import borrow_socket

@@ -9,8 +9,7 @@ import pytest
 
 from tests import fake_gpus, reference
 from tests.reference import PASSAGE, greedy, measured
-from tests.support import cli, eventually, read_lines, saved_rows, started, write_rows
-from triton_shard.driver.fleet import open_replica
+from tests.support import cli, eventually, open_replica, read_lines, saved_rows, started, write_rows
 from triton_shard.errors import UsageError
 from triton_shard.settings import Settings
 

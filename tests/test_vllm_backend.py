@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from tests import reference
-from tests.support import ROOT, stream
-from triton_shard.driver.fleet import open_replica
+from tests.support import ROOT, open_replica, stream
 from triton_shard.settings import Settings
 
 pytestmark = pytest.mark.model

@@ -19,9 +19,12 @@ def main() -> None:
     """Batch LLM generation on NVIDIA Triton."""
 
 
-for command in (data.plan, data.split, job.status, job.stats, job.merge, weights.fetch, weights.pack, weights.cache):
-    main.add_command(command)
-for command in (generate.generate, cluster.submit, cluster.cancel, cluster.array_task):
+for command in (
+    *(data.plan, data.split, generate.generate),
+    *(job.status, job.stats, job.report, job.merge),
+    *(cluster.submit, cluster.cancel, cluster.array_task),
+    *(weights.fetch, weights.pack, weights.cache),
+):
     main.add_command(command)
 
 

@@ -1,11 +1,11 @@
-"""The commands that read a job folder: `status`, `stats` and `merge`."""
+"""The commands that read a job folder: `status`, `stats`, `report` and `merge`."""
 
 import json
 from pathlib import Path
 
 import click
 
-from triton_shard.cli.command import Command
+from triton_shard.cli.command import Command, printable
 from triton_shard.cli.shared import job_folder_argument, json_option
 
 
@@ -36,6 +36,24 @@ def stats(out: Path, as_json: bool) -> None:
 
     found = job_stats(JobFolder.existing(out))
     click.echo(json.dumps(found, indent=2) if as_json else aligned(stats_lines(found)))
+
+
+@click.command(cls=Command)
+@job_folder_argument
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="[default: OUT/report.html]")
+@click.option("-f", "--force", is_flag=True, help="Replace the file that -o names.")
+def report(out: Path, output: Path | None, force: bool) -> None:
+    """Write one HTML page of the job in OUT, finished or not, and print its path."""
+    from triton_shard.destination import Destination
+    from triton_shard.job.folder import JobFolder
+    from triton_shard.report.page import report_page
+
+    folder = JobFolder.existing(out)
+    destination = Destination(output or folder.report, is_folder=False, force=force or output is None)
+    destination.check()
+    with destination.writing() as staged:
+        staged.write_bytes(report_page(folder))
+    click.echo(printable(str(output or folder.report)))
 
 
 @click.command(cls=Command)

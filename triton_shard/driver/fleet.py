@@ -85,12 +85,6 @@ def open_fleet(settings: Settings, most_replicas: int | None = None) -> Iterator
         yield fleet
 
 
-@contextmanager
-def open_replica(settings: Settings) -> Iterator[Replica]:
-    with open_fleet(settings, most_replicas=1) as fleet:
-        yield fleet.replicas[0]
-
-
 def identify_model(settings: Settings) -> ModelIdentity:
     """Raises for all that can be found wrong without starting a server."""
     return _greet(settings).served.identity if settings.remote.url else _deploy(settings)[1].identity

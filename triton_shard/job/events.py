@@ -6,7 +6,7 @@ Every event carries the worker's running totals, so a reader needs only the log'
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -54,6 +54,9 @@ class Event(msgspec.Struct, omit_defaults=True):
     prompt_tokens_sent: int = 0
     prompt_tokens_reused: int = 0
     gpu_util: GpuUtilisation | None = None
+
+
+_decode_event = msgspec.json.Decoder(Event).decode
 
 
 class WorkerLog:
@@ -154,11 +157,16 @@ class WorkerLog:
                         os.fsync(file.fileno())
 
 
-def read_last_events(path: Path) -> list[Event]:
-    events = []
+def read_events(path: Path, last_bytes: int | None = None) -> Iterator[Event]:
     with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        if last_bytes:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
         for line in file:
-            with suppress(msgspec.DecodeError, UnicodeError):  # The first line, and a killed worker's last.
-                events.append(msgspec.json.decode(line, type=Event))
-    return events
+            try:
+                yield _decode_event(line)
+            except (msgspec.DecodeError, UnicodeError):  # A tail's first line, and a killed worker's last.
+                continue
+
+
+def read_last_events(path: Path) -> list[Event]:
+    return list(read_events(path, _TAIL_BYTES))

@@ -52,6 +52,7 @@ class JobFolder:
         self.manifest = root / "job.json"
         self.stats = root / "stats.json"
         self.trial = root / "trial.jsonl"
+        self.report = root / "report.html"
         self.results = root / "results"
         self.shard_states = root / "state" / "shards"
         self.rosters = root / "state" / "rosters"

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import triton_shard
 from triton_shard.errors import UsageError
 from triton_shard.messages import ModelIdentity
 from triton_shard.server.gpus import Gpu
@@ -41,7 +40,7 @@ class Deployment:
 
 
 def template_folder(name: str) -> Path:
-    package = Path(triton_shard.__file__).parent
+    package = Path(__file__).parent.parent
     # Inside the package once installed, and beside it in a checkout.
     return next(path for root in (package, package.parent) if (path := root / "model_repository" / name).is_dir())
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.scripted_engine import script
-from tests.support import cli, eventually, flags, open_replica, read_lines, started, write_rows
+from tests.support import ROOT, cli, command, eventually, flags, open_replica, read_lines, started, write_rows
 from triton_shard.errors import ServerError
 from triton_shard.server.health import wait_until_ready
 from triton_shard.server.mpirun import borrow_socket
@@ -130,6 +130,13 @@ def test_an_occupied_port_is_named_and_gets_no_prompt(server, scripted):
     refused = cli("generate", "secret", *flags(grpc_port=port, **scripted.settings))
     assert (refused.returncode, f"port {port}" in refused.stderr) == (2, True)
     assert not server.events("add")
+
+
+def test_control_ports_are_closed_without_privileges_too(scripted):
+    unprivileged = ["setpriv", "--bounding-set=-net_raw,-net_admin"] * (os.geteuid() == 0)
+    generate = command("generate", "a", *flags(**scripted.settings))
+    done = subprocess.run([*unprivileged, *generate], capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout == "A\n" and "control ports" not in done.stderr
 
 
 def test_only_loopback_can_reach_any_listener_and_slurm_is_hidden(scripted, monkeypatch):

@@ -12,9 +12,11 @@ from triton_shard.cli.shared import inputs_argument, output_option, show_report
 from triton_shard.errors import EXIT_NOT_FINISHED
 from triton_shard.settings import GROUPS, TASK_SETTINGS, ServerSettings, Settings
 
+_version_option = click.version_option(package_name="triton-shard")
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="triton-shard")
+@_version_option
 def main() -> None:
     """Batch LLM generation on NVIDIA Triton."""
 
@@ -29,6 +31,7 @@ for command in (
 
 
 @main.command(cls=Command)
+@_version_option
 @inputs_argument
 @output_option
 @settings_options(*GROUPS, only=TASK_SETTINGS["generate"])

@@ -129,6 +129,8 @@ def settings_options(
             for text in (*settings.sampling.stop, settings.prompt.template or ""):
                 if "\\n" in text and "\n" not in text:
                     log.warning("%s holds a backslash and an n. For a line break, write $'\\n' in bash.", text)
+            if len(choices := settings.sampling.choice) == 1:
+                log.warning("Every row will get the text %r. For several, repeat --choice.", choices[0])
             command(settings=settings, **arguments)
 
         for field, heading in reversed(fields):

@@ -11,11 +11,11 @@ from triton_shard.errors import EXIT_ROWS_FAILED
 if TYPE_CHECKING:
     from triton_shard.driver.job import JobReport
 
-inputs_argument = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+inputs_argument = click.argument("inputs", metavar="INPUT...", type=click.Path(readable=False), nargs=-1, required=True)
 output_option = click.option(
     "-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="[default: INPUT.out]"
 )
-job_folder_argument = click.argument("out", type=click.Path(exists=True, file_okay=False, path_type=Path))
+job_folder_argument = click.argument("out", type=click.Path(exists=True, path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -120,6 +121,8 @@ def _finder(inputs: Sequence[str]) -> ShardFinder:
 
 def _default_output(inputs: Sequence[str]) -> Path:
     path = Path(inputs[0]).expanduser()
+    if len(inputs) > 1 and Path(whole := " ".join(inputs)).exists():
+        raise UsageError(f"a path with spaces needs quotes: {shlex.quote(whole)}")
     if len(inputs) > 1 or (glob.has_magic(inputs[0]) and not path.exists()):
         raise UsageError("with several inputs or a pattern, name the job folder with -o")
     path = path.resolve() if path.name in ("", "..") else path

@@ -40,6 +40,7 @@ class _Sequence:
     generated: list[int] = field(default_factory=list)
     handle: Any = None
     prefilled: bool = False
+    is_twin: bool = False  # It has waited for another with the same prompt.
     new_blocks: Sequence[int] = ()  # Of its prompt, that no running request had when it was admitted.
     claims: Claims = field(default_factory=dict)  # Until its second token, by which it has the block to itself.
     replayed: int = 0  # Of `generated`, since it was last admitted.
@@ -151,11 +152,12 @@ class OpenVinoEngine:
         step_tokens = sum(sequence.unread for sequence in self._running.values())
         in_the_making = {block for each in self._running.values() if not each.prefilled for block in each.new_blocks}
         ends = {sequence.end for sequence in self._running.values()}
-        being_read = {each.prompt_hash for each in self._running.values() if not each.prefilled}
+        being_read = {each.prompt_hash for each in self._running.values() if not (each.prefilled or each.is_twin)}
         for request_id, sequence in list(self._waiting.items()):
             if step_tokens >= self._pipeline.step_tokens:
                 return
             if sequence.prompt_hash in being_read:  # Just after its twin's first token, it finds all of it cached.
+                sequence.is_twin = True
                 continue
             if is_new := sequence.grammar and hash(sequence.grammar) not in self._grammars:
                 if (tried := self._running.get(self._on_trial)) and not tried.prefilled:  # type: ignore[arg-type]
@@ -180,7 +182,8 @@ class OpenVinoEngine:
             self._part_blocks.note(end_of(token_ids), *sequence.claims)
             sequence.new_blocks = self._forecast.unshared_blocks(tenant)
             in_the_making.update(sequence.new_blocks)
-            being_read.add(sequence.prompt_hash)
+            if not sequence.is_twin:
+                being_read.add(sequence.prompt_hash)
             step_tokens += sequence.unread
             self._forecast.admit(request_id, tenant)
             tensor, config = openvino.Tensor(np.array([token_ids], dtype=np.int64)), self._config(sequence, len(kept))

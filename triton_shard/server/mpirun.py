@@ -11,6 +11,7 @@ import psutil
 # Linux system calls, with the same numbers on every architecture.
 _PIDFD_OPEN = 434
 _PIDFD_GETFD = 438
+_DEVICE_NAME_BYTES = 16
 
 
 def mpirun_command(
@@ -48,7 +49,9 @@ def confine_to_loopback(process: psutil.Process) -> bool:
     ]
     for descriptor in exposed:
         with borrow_socket(process.pid, descriptor) as listener:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            # Anyone may tie a socket once, but only root may do it again.
+            if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, _DEVICE_NAME_BYTES):
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
     return bool(exposed)
 
 

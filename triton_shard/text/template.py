@@ -31,7 +31,10 @@ class PromptTemplate:
             tree = _ENVIRONMENT.parse(source)
             self._template = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise UsageError(f"--template is not valid Jinja, at its line {error.lineno}: {error.message}") from error
+            raise UsageError(
+                f"--template is not valid Jinja, at its line {error.lineno}: {error.message}. "
+                'A field with spaces is {{ its_name }} or {{ row["Its name"] }}.'
+            ) from error
         loaded = {name.name for name in tree.find_all(jinja2.nodes.Name) if name.ctx == "load"}
         # A field may share its name with one of Jinja's helpers, such as `range`.
         called = {

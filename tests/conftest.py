@@ -21,6 +21,16 @@ if not os.getenv("GPUS"):  # See test_behaviours.py.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+QUICK = """completions detokenizer dialects download extract hosted_model journal kv_forecast openai_batch report
+requests scheduler settings shards stop_matcher submit tokenizer"""
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in QUICK.split() and not item.get_closest_marker("model"):
+            item.add_marker(pytest.mark.quick)
+
+
 def scripted_in(folder):
     trace, gate = folder / "trace.jsonl", folder / "gate"
     breakdown = folder / "breakdown.json"

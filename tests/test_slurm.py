@@ -85,7 +85,7 @@ def test_two_workers_share_a_node_and_awkward_text_reaches_them_unchanged(slurm,
 def test_every_row_has_one_result_after_a_preemption_a_time_limit_and_a_kill(slurm, scripted, tmp_path):
     expected, out = held_shards(tmp_path / "in", shards=2, done=40, held=60), tmp_path / "in.out"
     # A full window keeps a worker from claiming the other's shard.
-    options = [*flags(**scripted.settings), "--order=file", "--concurrency=8", "--workers=2", "--time=1", *SMALL]
+    options = [*flags(**scripted.settings), "--order=file", "--concurrency=8", "--workers=2", "--time=5", *SMALL]
     with started("submit", tmp_path / "in", "--wait", *options) as waiting:
         eventually(lambda: saved_rows(out) == 80)
         tasks = {holder(out, shard) for shard in expected}
@@ -94,6 +94,7 @@ def test_every_row_has_one_result_after_a_preemption_a_time_limit_and_a_kill(slu
         slurm.ask("sbatch", "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=sleep 1")
         eventually(lambda: sum(restarts(slurm, task) for task in tasks) == 1)
         [timed_out] = [task for task in tasks if not restarts(slurm, task)]
+        slurm.ask("scontrol", "update", f"job={timed_out}", "TimeLimit=2")  # Slurm looks at limits every 30 s.
         eventually(lambda: restarts(slurm, timed_out), seconds=90)
         for task in tasks:
             assert "Stopped, with all finished rows saved" in (out / f"logs/slurm/{task}.log").read_text()

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ from triton_shard.weights.sources import pinned_name, resolve_model, resolve_tok
 from triton_shard.weights.urls import is_url
 
 log = logging.getLogger(__name__)
+
+_ENDING_SECONDS = 60
 
 
 class Submission:
@@ -68,6 +71,8 @@ class Submission:
         folder.create()
         for path in (folder.slurm_orders, folder.slurm_logs):
             path.mkdir(parents=True, exist_ok=True)
+        if settings.cluster.container and settings.server.weights_dir:  # What is mounted must exist.
+            Path(settings.server.weights_dir).expanduser().mkdir(parents=True, exist_ok=True)
         with locked(folder.slurm_lock):
             if not (queued := slurm.queued_tasks(folder)):
                 forget_orders(folder)
@@ -155,11 +160,16 @@ class Submission:
 
 
 def cancel_job(folder: JobFolder) -> int:
-    """Returns how many tasks it has ended. Each saves its rows first."""
+    """Returns how many tasks it has ended. It waits a while for them to save their rows and go."""
     if not folder.slurm_orders.is_dir():
         return 0
     with locked(folder.slurm_lock):
         folder.slurm_cancelled.touch()  # So that `--wait` replaces none.
-        slurm.cancel(tasks := slurm.queued_tasks(folder))
+        tasks = left = slurm.queued_tasks(folder)
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while left and time.monotonic() < deadline:  # One may have been requeueing itself.
+            slurm.cancel([task for task in left if task.state != "COMPLETING"])
+            time.sleep(1)
+            left = slurm.queued_tasks(folder)
         forget_orders(folder)
     return len(tasks)

@@ -56,7 +56,7 @@ def wait_for(submission: Submission, added: Sequence[str], on_progress: OnProgre
             new = submission.add_tasks(min(replacements, wanted))
             replacements -= len(new)
             expected |= set(new)
-        if not expected and (is_cancelled or not status["workers"]):
+        if not expected and (is_cancelled or status["complete"] or not status["workers"]):
             break
         now = time.monotonic()
         pause = min(_LAST_POLL_SECONDS, _FIRST_POLL_SECONDS + (now - start) / 30)

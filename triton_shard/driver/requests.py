@@ -35,7 +35,7 @@ def _or_error(function: Callable[..., T], *arguments: Any) -> T | RowError:
 
 
 class RequestMaker:
-    """`check` raises `RowError` for sampling that the server cannot honour. `takes_ids` is None with no server."""
+    """`check` raises `RowError` for sampling that the server cannot honour."""
 
     def __init__(
         self,
@@ -43,7 +43,8 @@ class RequestMaker:
         tokenizer: Tokenizer,
         check: Callable[[Sampling], None] = lambda sampling: sampling.refuse(unsupported=()),
         *,
-        takes_ids: bool | None = None,
+        takes_ids: bool = True,
+        keeps_text: bool = True,
     ) -> None:
         self.tokenizer = tokenizer
         self._by_prefix = settings.job.order == "prefix"
@@ -55,7 +56,7 @@ class RequestMaker:
         self._recognises_batches = settings.prompt.template is None and settings.inputs.field is None
         self._keep_fields = settings.output.keep_fields
         self._check = check
-        self._takes_ids = takes_ids
+        self._takes_ids, self._keeps_text = takes_ids, keeps_text
         try:
             check(self._sampling)
         except RowError as error:
@@ -63,7 +64,8 @@ class RequestMaker:
 
     @classmethod
     def for_server(cls, settings: Settings, connection: Connection) -> "RequestMaker":
-        return cls(settings, connection.tokenizer, connection.check, takes_ids=connection.dialect.takes_ids)
+        takes_ids = connection.dialect.takes_ids
+        return cls(settings, connection.tokenizer, connection.check, takes_ids=takes_ids, keeps_text=not takes_ids)
 
     def place_of(self, requests: list[Request]) -> tuple[bytes, int]:
         """What orders a row in the look-ahead: its prefix key, and the most tokens that it may generate."""
@@ -145,9 +147,9 @@ class RequestMaker:
         return sampling
 
     def _sendable(self, prompt: Prompt) -> Prompt:
-        if self._takes_ids:  # In the look-ahead, the text would take as much room again as the ids do.
+        if not self._keeps_text:  # In the look-ahead, the text would take as much room again as the ids do.
             return Prompt(None, prompt.ids, prompt.truncated)
-        if prompt.text is not None or self._takes_ids is None:
+        if prompt.text is not None or self._takes_ids:
             return prompt
         text = self.tokenizer.spell_out(prompt.ids)
         if self.tokenizer.encode(text).ids != prompt.ids:

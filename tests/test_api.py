@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -17,8 +18,9 @@ from hypothesis import strategies as st
 
 import triton_shard
 from tests.scripted_engine import script
-from tests.support import ROOT, eventually, read_lines, saved_rows, write_rows
+from tests.support import ROOT, eventually, open_replica, read_lines, saved_rows, write_rows
 from triton_shard import AsyncClient, Client, Job, NotFinishedError, RowError, ServerError, UsageError
+from triton_shard.settings import Settings
 
 
 @pytest.fixture
@@ -149,6 +151,20 @@ def test_a_started_server_is_restarted_a_deadly_row_is_named_and_nothing_is_left
         scripted.breakdown.unlink()
         assert client.generate("c").text == "C"
     assert not any(psutil.pid_exists(event["pid"]) for event in scripted.events("loading"))
+
+
+def test_a_server_that_comes_back_with_another_model_is_refused(scripted, tmp_path):
+    with open_replica(Settings.of(**scripted.settings)) as replica:
+        client = Client(url=(url := replica.server.url)).open()
+    other = scripted.settings | {"dtype": "float16", "grpc_port": int(url.rpartition(":")[2])}
+    with closing(client), open_replica(Settings.of(**other)):
+
+        def refusal():
+            with pytest.raises(triton_shard.TritonShardError) as caught:
+                client.generate("a")
+            return isinstance(caught.value, UsageError) and str(caught.value)
+
+        assert "float16" in eventually(refusal) and not scripted.events("add")
 
 
 def test_async_and_blocking_forms_inside_a_running_loop(server, capfd, caplog):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from tests import cog_server, file_server, scripted_engine, tensorrt_llm, tiny_model
+from tests import cog_server, file_server, reference, scripted_engine, tensorrt_llm, tiny_model
 from tests.scripted_engine import script
 from tests.support import ROOT, events, eventually
 from triton_shard.predictor.environment import client_settings
@@ -213,3 +213,27 @@ def test_a_real_model(tmp_path):
         assert cog.text("1, 2, 3,", temperature=0, stop_sequences=" 6") == " 4, 5,"
         first, again, other = (cog.text("Once", seed=seed, max_tokens=16, temperature=1.5) for seed in (1, 1, 2))
         assert first == again != other
+
+
+@pytest.mark.model
+def test_a_cog_triton_deployment_runs_as_it_is(tmp_path):
+    """Its tarball and its variables, on a stand-in for TensorRT-LLM's backend."""
+    checkpoint = reference.default_folder()
+    pack(tensorrt_llm.write_engine(tmp_path / "engine", checkpoint), tmp_path / "engine.tar", force=False)
+    variables = {
+        "TRITONSERVER_BACKEND_DIR": tensorrt_llm.backend_argument(tmp_path / "engine").partition("=")[2],
+        "PROMPT_TEMPLATE": "{system_prompt} {prompt}",
+        "SYSTEM_PROMPT": "1,",
+        "WORLD_SIZE": 1,
+        "END_ID": 2,
+        "PAD_ID": 2,
+        "MAX_SEQUENCE_LENGTH": 8192,
+        "TRITON_SHARD_ENGINE_ARG": f"checkpoint={checkpoint}",
+        "TRITON_SHARD_WEIGHTS_DIR": tmp_path / "weights",
+    }
+    with (
+        file_server.serving((tmp_path / "engine.tar").read_bytes()) as files,
+        cog_server.serving(tmp_path, COG_WEIGHTS=files.url, **variables) as cog,
+    ):
+        assert cog.text("2, 3,", top_k=1, stop_sequences=" 6", max_new_tokens=20) == " 4, 5,"
+        assert "," not in cog.text("2, 3,", top_p=0, presence_penalty=50, max_tokens=4)

@@ -135,7 +135,7 @@ class TritonPythonModel:
             ids.append(int(torch.multinomial(logits.softmax(-1), 1, generator=generator)))
             if matcher:
                 matcher.consume_token(ids[-1])
-            with Path(self.parameters["trace"]).open("a") as trace:
+            with Path(self.parameters.get("trace", os.devnull)).open("a") as trace:
                 trace.write(".")
             has_stopped = ids[-1] == options.get("end_id") or any(ids[-len(word) :] == word for word in words)
             reason = "stop" if has_stopped else "cancelled" if is_over() else "length" if made == most else None

@@ -62,15 +62,16 @@ class Session:
         self.settings = settings
         self._tasks: set[Future[Any]] = set()
         self._is_closed = False
+        self._first: Connection | None = None  # Requests are made for it, so the others must be like it.
         replicas = make_fleet(settings).replicas[: None if settings.remote.url else most_replicas]
-        self._standbys = [Standby(replica, settings.job) for replica in replicas]
+        self._standbys = [Standby(replica, settings.job, self._accept) for replica in replicas]
         self._stack = ExitStack()
         self._portal = self._stack.enter_context(start_blocking_portal())
         try:
             self._loop = self._portal.call(asyncio.get_running_loop)
             for standby in self._standbys:
                 self._start(standby.keep)
-            self._connection = self._start(self._first_connection).result()
+            self._start(self._wait_until_ready).result()
         except BaseException:
             self.close()
             raise
@@ -82,7 +83,7 @@ class Session:
 
     @property
     def can_chat(self) -> bool:
-        return self._connection.tokenizer.spec.chat_template is not None
+        return self._request_maker(self.settings).tokenizer.spec.chat_template is not None
 
     def close(self) -> None:
         self._is_closed = True
@@ -162,18 +163,25 @@ class Session:
     def _error_of(self, task: "Future[Any]") -> BaseException | None:
         return UsageError("the client was closed") if task.cancelled() else task.exception()
 
-    async def _first_connection(self) -> Connection:
-        """Some of several servers may fail, as in a job."""
+    async def _wait_until_ready(self) -> None:
+        """Some of several servers may be down, as in a job, but none may be wrong."""
         outcomes = await asyncio.gather(*(each.connection() for each in self._standbys), return_exceptions=True)
-        if not (connections := [each for each in outcomes if isinstance(each, Connection)]):
-            raise outcomes[0]  # type: ignore[misc]
-        for other in connections[1:]:
-            connections[0].check_alike(other)
-        return connections[0]
+        errors = [each for each in outcomes if isinstance(each, BaseException)]
+        for error in errors:
+            if isinstance(error, UsageError) or len(errors) == len(outcomes):
+                raise error
+
+    def _accept(self, connection: Connection) -> None:
+        first = self._first = self._first or connection
+        if self.settings.remote.url:
+            first.check_alike(connection)
+            if (was := first.served.identity) != (now := connection.served.identity):
+                raise UsageError(f"the server at {connection.url} has {now}, but this client began with {was}")
 
     def _with(self, given: Mapping[str, Any]) -> Settings:
         refuse_unknown(given, _PER_CALL)
         return Settings.of(**{**self.settings.given, **given}) if given else self.settings
 
     def _request_maker(self, settings: Settings) -> RequestMaker:
-        return RequestMaker.for_server(settings, self._connection)
+        assert self._first
+        return RequestMaker.for_server(settings, self._first)

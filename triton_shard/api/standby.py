@@ -26,7 +26,10 @@ _RECONNECT_SECONDS = 1
 
 
 class Standby:
-    def __init__(self, replica: Replica, settings: JobSettings) -> None:
+    """`accept` may refuse each new connection."""
+
+    def __init__(self, replica: Replica, settings: JobSettings, accept: Callable[[Connection], None]) -> None:
+        self._accept = accept
         self.users = 0
         self.failure: TritonShardError | None = None  # While it is given up, or a remote one is out of reach.
         self.is_remote = replica.is_remote
@@ -63,8 +66,8 @@ class Standby:
     async def connection(self) -> Connection:
         """Waits while the server starts, or is in doubt."""
         try:
-            if self.is_ready and (server := self._replica.server):
-                server.check()
+            if self._ready and self.is_ready:
+                self._check(self._ready[0])
         except TritonShardError:
             self._suspect()
         while not self._is_decided.is_set():
@@ -90,6 +93,12 @@ class Standby:
         finally:
             self.users -= 1
 
+    def _check(self, connection: Connection) -> None:
+        if server := self._replica.server:
+            server.check()
+        elif not connection.is_unbroken:
+            raise ServerError(f"the connection to {connection.url} has ended")
+
     def _suspect(self) -> None:
         self._is_decided.clear()
         self._is_suspect.set()
@@ -111,8 +120,10 @@ class Standby:
     async def _hold(self, connection: Connection) -> NoReturn:
         lost: asyncio.Future[None] = asyncio.Future()
         try:
+            self._accept(connection)
             while True:
                 if self._has_worked:
+                    self._check(connection)
                     control = Request(connection.tokenizer.encode("Hello"), Sampling(max_tokens=1))
                     await stream_request(connection, control, self._settings.stall_timeout)
                 self._ready, self.failure, self._failures, self._has_worked = (connection, lost), None, 0, True

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import grpc
 import msgspec
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
@@ -40,7 +41,8 @@ class Target:
 
 
 class Connection:
-    def __init__(self, stub: Any, endpoint: Endpoint, signature: Signature, served: Announcement) -> None:
+    def __init__(self, channel: Any, stub: Any, endpoint: Endpoint, signature: Signature, served: Announcement) -> None:
+        self._channel = channel
         self.url = endpoint.address
         self.served = served
         self.tokenizer = Tokenizer(
@@ -54,6 +56,11 @@ class Connection:
         self.dialect = next(each for each in _DIALECTS if each.matches(signature))(signature, self.tokenizer)
         self.signature = signature
         self._open_call = partial(stub.ModelStreamInfer, metadata=endpoint.metadata)
+
+    @property
+    def is_unbroken(self) -> bool:
+        """gRPC would connect again at the next call, to whatever server is then at the address."""
+        return bool(self._channel.get_state() is grpc.ChannelConnectivity.READY)
 
     def check(self, sampling: Sampling) -> None:
         """Raises `RowError` for what the server would not honour."""
@@ -100,11 +107,12 @@ class Connection:
 async def connect(target: Target) -> AsyncIterator[Connection]:
     async with target.endpoint.open() as channel:
         with grpc_errors(target.endpoint.address):
-            connection = await _handshake(service_pb2_grpc.GRPCInferenceServiceStub(channel), target)
+            connection = await _handshake(channel, target)
         yield connection
 
 
-async def _handshake(stub: Any, target: Target) -> Connection:
+async def _handshake(channel: Any, target: Target) -> Connection:
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
     url, options = target.endpoint.address, {"timeout": _HANDSHAKE_SECONDS, "metadata": target.endpoint.metadata}
     metadata = await stub.ServerMetadata(service_pb2.ServerMetadataRequest(), **options)
     if target.server_id and metadata.name != target.server_id:
@@ -126,7 +134,7 @@ async def _handshake(stub: Any, target: Target) -> Connection:
         served = Announcement(identity, target.tokenizer, limit, 0, (), target.kv_cache_tokens)
     else:
         raise UsageError(f"the server at {url} does not announce its tokenizer: give --tokenizer")
-    return Connection(stub, target.endpoint, signature, served)
+    return Connection(channel, stub, target.endpoint, signature, served)
 
 
 def _choose_model(configs: dict[str, Any], target: Target) -> Signature:

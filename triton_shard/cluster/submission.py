@@ -50,7 +50,8 @@ class Submission:
             self._settled = settle_settings(self.folder, raised, settings)
             check_model(self.folder, manifest, expected_model(manifest, self._settled))
         self._script = Script(self.folder, self._settled, self._shared_folders())
-        self._orders: Path | None = None
+        self._orders: Orders | None = None
+        self._orders_file: Path | None = None
         check_job(self._settled, self.job.at_start)
 
     def dry_run(self) -> list[str]:
@@ -87,12 +88,13 @@ class Submission:
         if settings.task == "generate" and not settings.remote.url:  # A task must not make do with fewer.
             changes["gpus"] = requested_gpus(self._settled)
         root = str(folder.root.absolute())
-        self._to_write = Orders(str(Path.cwd()), self._inputs, root, settings.task, given | changes)
+        self._orders = Orders(str(Path.cwd()), self._inputs, root, settings.task, given | changes)
         if (shards := self.unfinished_shards()) and shards < settings.cluster.workers and not settings.job.watch:
             log.info("%d shards are left, so no more workers than that have a use. `split` makes more shards.", shards)
         return self.add_tasks(settings.cluster.workers)
 
     def add_tasks(self, most: int) -> list[str]:
+        assert self._orders, "`start` comes first"
         added: list[str] = []
         with locked(self.folder.slurm_lock):
             if self.folder.slurm_cancelled.exists():
@@ -100,9 +102,9 @@ class Submission:
             queued = slurm.queued_tasks(self.folder)
             earlier = [task.array for task in queued]
             for size, array in self._arrays(min(most, self._wanted(self.unfinished_shards(), queued)), earlier):
-                if not (self._orders and self._orders.exists()):
-                    self._orders = self._to_write.write(self.folder)
-                number = self._script.submit(self._orders, array)
+                if not (self._orders_file and self._orders_file.exists()):
+                    self._orders_file = self._orders.write(self.folder)
+                number = self._script.submit(self._orders_file, array)
                 log.info("Queued %d tasks as job %s.", size, number)
                 earlier[-size:] = [number] * size
                 added += [f"{number}_{index}" for index in range(size)] if "array" in array else [number]

@@ -222,6 +222,12 @@ def test_a_node_without_the_gpus_that_were_asked_for_fails_once_with_the_cause(s
     assert done.stderr.count("Queued") == 1
 
 
+def test_a_request_that_no_node_can_meet_is_pointed_out(slurm, scripted, tmp_path):
+    write_rows(tmp_path / "in/a.jsonl", "a")
+    done = cli("submit", tmp_path / "in", *flags(**scripted.settings), f"--cpus={slurm_cluster.CPUS + 1}")
+    assert "cannot start as they are" in done.stderr and "fewer --cpus" in done.stderr
+
+
 def test_tasks_that_cannot_start_are_replaced_only_so_often(slurm, scripted, tmp_path):
     write_rows(tmp_path / "in/a.jsonl", "a")
     options = [*flags(**scripted.settings), *SMALL, "--python=/no/python", "--max-replacements=2"]

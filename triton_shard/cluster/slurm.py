@@ -16,6 +16,12 @@ log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 120
 _IDS_AT_ONCE = 500
+# Slurm accepts such tasks, and keeps them waiting in case the cluster changes.
+_NEVER_STARTS = {
+    "(PartitionConfig)": "fewer --cpus or --gpus, less --memory, or another --partition",
+    "(PartitionTimeLimit)": "a shorter --time",
+    "(BadConstraints)": "another --constraint",
+}
 
 
 class QueuedTask(NamedTuple):
@@ -54,6 +60,12 @@ def describe_tasks(folder: JobFolder) -> dict[str, Any]:
         log.warning("%s", error)
         tasks = None
     return {"slurm_tasks": tasks, "slurm_logs": str(folder.slurm_logs)}
+
+
+def warn_of_stuck_tasks(folder: JobFolder) -> None:
+    for reason in sorted({task.where for task in queued_tasks(folder)} & _NEVER_STARTS.keys()):
+        advice = f"`triton-shard cancel {folder.root}`, and submit with {_NEVER_STARTS[reason]}"
+        log.warning("Some tasks cannot start as they are %s: %s.", reason, advice)
 
 
 def cancel(tasks: Sequence[QueuedTask]) -> None:

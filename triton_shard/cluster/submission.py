@@ -91,7 +91,9 @@ class Submission:
         self._orders = Orders(str(Path.cwd()), self._inputs, root, settings.task, given | changes)
         if (shards := self.unfinished_shards()) and shards < settings.cluster.workers and not settings.job.watch:
             log.info("%d shards are left, so no more workers than that have a use. `split` makes more shards.", shards)
-        return self.add_tasks(settings.cluster.workers)
+        added = self.add_tasks(settings.cluster.workers)
+        slurm.warn_of_stuck_tasks(folder)
+        return added
 
     def add_tasks(self, most: int) -> list[str]:
         assert self._orders, "`start` comes first"

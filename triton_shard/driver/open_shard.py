@@ -66,6 +66,7 @@ class OpenShard:
         self.is_read = self.is_cut_by_limit = False
         self.rows_read = self.rows_handed_out = self.rows_recorded = 0
         self.bytes_skipped = self.bytes_recorded = 0
+        self._bytes_done_before = status.bytes_done if sink.totals.rows_processed else 0  # Until they are skipped.
         self._fingerprinted: Future[None] = Future()
         self._saved: ShardStatus | None = None
         self._closed = False
@@ -161,4 +162,5 @@ class OpenShard:
 
     def _current_status(self) -> ShardStatus:
         totals = msgspec.structs.replace(self.sink.totals)
-        return msgspec.structs.replace(self.status, totals=totals, bytes_done=self.bytes_skipped + self.bytes_recorded)
+        bytes_done = max(self._bytes_done_before, self.bytes_skipped + self.bytes_recorded)
+        return msgspec.structs.replace(self.status, totals=totals, bytes_done=bytes_done)

@@ -22,7 +22,9 @@ def fetch_from_hub(repository: str, revision: str, cache: WeightsCache, *, with_
     source = repository if with_weights else f"{repository} (tokenizer)"
     if not with_weights and revision == "main" and (entry := cache.get(f"hub:{repository}@main", repository)):
         return entry
-    if entry := cache.find(lambda mark: (mark.source, mark.revision, mark.derived) == (source, revision, None)):
+    if entry := cache.find(
+        lambda mark: mark.source in (source, repository) and mark.revision == revision and not mark.derived
+    ):
         return entry
     return cache.ensure(
         f"hub:{source}@{revision}",

@@ -174,7 +174,12 @@ def test_world_size_sets_the_ranks(tmp_path):
 
 def test_cog_tritons_config_tunes_a_built_engine(tmp_path, monkeypatch):
     engine = tensorrt_llm.write_engine(tmp_path / "engine", tiny_model.write_model(tmp_path / "model"))
-    arguments = {"engine_dir": "/elsewhere", "max_attention_window_size": 4096, "enable_kv_cache_reuse": True}
+    arguments = {
+        "engine_dir": "/elsewhere",
+        "decoding_mode": None,
+        "max_attention_window_size": 4096,
+        "enable_kv_cache_reuse": True,
+    }
     (tmp_path / "config.yaml").write_text(yaml.dump({"instantiate": {"server": {"tensorrt_llm": {"args": arguments}}}}))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MAX_SEQUENCE_LENGTH", "8192")

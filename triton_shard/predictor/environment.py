@@ -72,4 +72,4 @@ def _engine_arguments() -> list[str]:
         arguments = dict(section or {})
     except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is not a cog-triton config: {error}") from error
-    return [f"{name}={str(arguments[name]).lower()}" for name in _TUNING if name in arguments]
+    return [f"{name}={str(arguments[name]).lower()}" for name in _TUNING if arguments.get(name) is not None]

@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +102,7 @@ def fetch_weights(model: PathArgument, *, weights_dir: PathArgument | None = Non
 
 
 async def fetch_weights_async(model: PathArgument, *, weights_dir: PathArgument | None = None) -> Path:
-    return await asyncio.to_thread(partial(fetch_weights, model, weights_dir=weights_dir))
+    return await asyncio.to_thread(fetch_weights, model, weights_dir=weights_dir)
 
 
 class _Cancelled(Exception):

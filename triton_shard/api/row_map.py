@@ -19,14 +19,12 @@ from triton_shard.driver.feeder import Feeder
 from triton_shard.driver.look_ahead import LookAhead
 from triton_shard.driver.replica import first_to_end, reconnect_seconds
 from triton_shard.driver.requests import RequestMaker
-from triton_shard.driver.sample import Sample
+from triton_shard.driver.sample import Sample, samples_of
 from triton_shard.driver.supply import HEAD_START_SECONDS, Supply, Taker
 from triton_shard.errors import RowError, ServerError
 from triton_shard.job.result import sample_seed
 from triton_shard.messages import Output, Request
 from triton_shard.settings import Settings
-from triton_shard.text.constraints import check_output
-from triton_shard.text.prefixes import prefix_key
 
 _BATCH_ROWS = 256
 _ROUNDS_IN_LOOK_AHEAD = 4  # Long rows go first only within a round, or the oldest row would hold all results back.
@@ -173,14 +171,10 @@ class RowMap(Supply):
         if not (self._look_ahead and self._has_read_ahead):
             return []
         taker.last_key, (index, requests) = self._look_ahead.take(taker.last_key, last_keys_of_others)
-        row = self._unfinished[index]
-        return [Sample(row, number, each, prefix_key(each.prompt.ids)) for number, each in enumerate(requests)]
+        return samples_of(self._unfinished[index], requests, range(len(requests)), taker.last_key)
 
-    def _keep(self, sample: Sample, outcome: Output | RowError) -> None:
+    def _keep(self, sample: Sample, output: Output | None, error: RowError | None) -> None:
         row, request = sample.row, sample.request
-        output, error = (
-            (outcome, check_output(request.sampling, outcome)) if isinstance(outcome, Output) else (None, outcome)
-        )
         seed, truncated = request.sampling.seed, request.prompt.truncated
         self._finish(row, result_of(row.fields, row.index, sample.number, seed, output, error, truncated=truncated))
 

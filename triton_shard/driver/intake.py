@@ -11,13 +11,12 @@ from triton_shard.driver.look_ahead import MOST_ROWS, LookAhead
 from triton_shard.driver.open_shard import OpenShard, PendingRow
 from triton_shard.driver.recorder import Recorder, journal_of
 from triton_shard.driver.requests import RequestMaker
-from triton_shard.driver.sample import Sample
+from triton_shard.driver.sample import Sample, samples_of
 from triton_shard.errors import ErrorCode, RowError
 from triton_shard.job.result import Origin, row_id, sample_seed
-from triton_shard.messages import Prompt, Request
+from triton_shard.messages import Request
 from triton_shard.settings import Settings
 from triton_shard.shards.row import Row
-from triton_shard.text.prefixes import prefix_key
 
 _ROWS_IN_FILE_ORDER = 512
 
@@ -64,11 +63,7 @@ class Intake:
                 seed = sample_seed(self._job_seed, origin.shard, origin.index, number)
                 self._recorder.record_unsent(pending, origin, number, seed, failure)
             return last, []
-
-        def key_of(prompt: Prompt) -> bytes:
-            return key if key and prompt is requests[0].prompt else prefix_key(prompt.ids)
-
-        return key, [Sample((pending, origin), each, requests[each], key_of(requests[each].prompt)) for each in numbers]
+        return key, samples_of((pending, origin), requests, numbers, key)
 
     def _prepare(self, rows: list[PendingRow]) -> list[tuple[bytes, int, _Prepared]]:
         shard, maker = rows[0].source.shard, self._requests

@@ -68,8 +68,8 @@ class Pipeline(Supply):
         taker.wake()
         return []
 
-    def _keep(self, sample: Sample, outcome: Output | RowError) -> None:
-        self._recorder.record(sample, outcome)
+    def _keep(self, sample: Sample, output: Output | None, error: RowError | None) -> None:
+        self._recorder.record(sample, output, error)
 
     def count_prompts(self, tokens: int, reused: int) -> None:
         self._log.count_prompts(tokens, reused)

@@ -9,7 +9,6 @@ from triton_shard.job.events import WorkerLog
 from triton_shard.job.journal import Journal
 from triton_shard.job.result import Origin, Totals, make_result
 from triton_shard.messages import Output
-from triton_shard.text.constraints import check_output
 
 
 def journal_of(pending: PendingRow) -> Journal:
@@ -26,11 +25,8 @@ class Recorder:
         self._backlog = backlog
         self._log = worker_log
 
-    def record(self, sample: Sample, outcome: Output | RowError) -> None:
+    def record(self, sample: Sample, output: Output | None, error: RowError | None) -> None:
         request = sample.request
-        output, error = (
-            (None, outcome) if isinstance(outcome, RowError) else (outcome, check_output(request.sampling, outcome))
-        )
         seed, truncated = request.sampling.seed, request.prompt.truncated
         pending, origin = sample.row
         self._append(pending, origin, sample.number, seed, output, error, truncated=truncated)

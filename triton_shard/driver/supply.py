@@ -12,6 +12,7 @@ from triton_shard.driver.suspects import Suspects
 from triton_shard.errors import ErrorCode, RowError
 from triton_shard.messages import Output, Request
 from triton_shard.settings import Settings
+from triton_shard.text.constraints import check_output
 
 HEAD_START_SECONDS = 0.5  # For reading ahead, before the first row is sent in ignorance of those that follow it.
 _CONTROL_TOKENS = 8
@@ -48,8 +49,10 @@ class Supply(ABC):
         return self._take_row(taker, [other.last_key for other in self.takers if other is not taker and other.last_key])
 
     def record(self, sample: Sample, outcome: Output | RowError) -> None:
-        self._keep(sample, outcome)
-        if isinstance(outcome, Output):
+        if isinstance(outcome, RowError):
+            self._keep(sample, None, outcome)
+        else:
+            self._keep(sample, outcome, check_output(sample.request.sampling, outcome))
             self.control = sample.request
             self.record_blamed()
 
@@ -57,7 +60,7 @@ class Supply(ABC):
         while self.suspects.blamed:
             sample, cause = self.suspects.blamed.pop()
             message = f"this row alone brought a working server down, twice: {cause}"
-            self._keep(sample, RowError(ErrorCode.KILLED_SERVER, message))
+            self._keep(sample, None, RowError(ErrorCode.KILLED_SERVER, message))
 
     def quick_control(self) -> Request:
         """A few tokens of the control, or with none, of a plain prompt under the same settings."""
@@ -74,7 +77,8 @@ class Supply(ABC):
     def _take_row(self, taker: Taker, last_keys_of_others: list[bytes]) -> list[Sample]: ...
 
     @abstractmethod
-    def _keep(self, sample: Sample, outcome: Output | RowError) -> None: ...
+    def _keep(self, sample: Sample, output: Output | None, error: RowError | None) -> None:
+        """An error with an output is about that output."""
 
     def _are_takers_idle(self) -> bool:
         is_settled = not (self.suspects.trials or self.suspects.unsettled)
